@@ -1,0 +1,1 @@
+"""Deep Embedding Forest."""
