@@ -1,0 +1,109 @@
+"""A forest that scores rows."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from embedforest.errors import InputError
+from embedforest.trees.lightgbm_text import read_lightgbm
+from embedforest.trees.native import Scorer
+from embedforest.trees.nodes import Nodes
+from embedforest.trees.walk import pack_walk
+from embedforest.trees.xgboost_json import read_xgboost
+
+_CODE, _SINGLE, _DOUBLE = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Forest:
+    """Trees in the one format, and the kernels that score them. It never changes, so threads may share it."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self.nodes = nodes
+        self.n_trees = len(nodes.output)
+        self.n_columns = nodes.n_columns
+        self.n_outputs = len(nodes.base)
+        self._scorers: dict[np.dtype, Scorer] = {}
+
+    @classmethod
+    def from_lightgbm(cls, booster: Any) -> "Forest":
+        """Import a Booster or scikit-learn estimator, up to its best iteration.
+
+        Scores equal its `predict(X, raw_score=True)`. In rf mode that is the trees' sum, not their mean.
+        """
+        return cls(read_lightgbm(booster))
+
+    @classmethod
+    def from_xgboost(cls, booster: Any) -> "Forest":
+        """Import a Booster or scikit-learn estimator, up to its best iteration. Scores equal its margins."""
+        return cls(read_xgboost(booster))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Forest":
+        """Check and load what `to_arrays` gave."""
+        return cls(Nodes.from_arrays(arrays))
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """The whole forest as plain one-dimensional arrays."""
+        return self.nodes.to_arrays()
+
+    def head(self, n_trees: int) -> "Forest":
+        """The first trees and the base score. A boosting round holds one tree for each output."""
+        if n_trees < 0:
+            raise InputError(f"n_trees should be 0 or more, but is {n_trees}.")
+        return Forest(self.nodes.head(n_trees))
+
+    @classmethod
+    def combine(cls, parts: Sequence[tuple["Forest", float, int]], n_columns: int, bias: ArrayLike) -> "Forest":
+        """The sum of `bias` and each `(forest, weight, first_column)`, as one forest over `n_columns` columns."""
+        base = np.array(bias, np.float64, ndmin=1)
+        for forest, _, first_column in parts:
+            if base.shape != (forest.n_outputs,):
+                raise InputError(f"A forest of {forest.n_outputs} outputs can't take a bias of shape {base.shape}.")
+            if not 0 <= first_column <= n_columns - forest.n_columns:
+                raise InputError(
+                    f"A forest of {forest.n_columns} columns from column {first_column} doesn't fit in {n_columns}."
+                )
+        return cls(Nodes.combine([(forest.nodes, weight, first) for forest, weight, first in parts], n_columns, base))
+
+    def predict(self, X: ArrayLike, threads: int = 1) -> np.ndarray:
+        """Raw scores of a matrix of numbers, NaN for missing: shape (rows,) for one output, else (rows, outputs)."""
+        try:
+            rows = np.asarray(X, order="C")
+            if rows.dtype != _SINGLE:
+                rows = rows.astype(_DOUBLE, copy=False)
+        except (TypeError, ValueError):
+            raise InputError("X should be a matrix of numbers, with NaN for missing values.") from None
+        scores = self._score(rows, threads)
+        return scores.ravel() if self.n_outputs == 1 else scores
+
+    def predict_codes(self, codes: np.ndarray) -> np.ndarray:
+        """Raw scores, shape (rows, outputs), of a uint8 matrix in which 255 is missing and the rest are values."""
+        if codes.dtype != _CODE:
+            raise InputError(f"codes should be uint8, but is {codes.dtype}. Use predict for other numbers.")
+        return self._score(np.ascontiguousarray(codes), 1)
+
+    def _score(self, rows: np.ndarray, threads: int) -> np.ndarray:
+        shape = rows.shape
+        if len(shape) != 2 or shape[1] != self.n_columns:
+            raise InputError(f"The forest scores a matrix of shape (rows, {self.n_columns}), but got shape {shape}.")
+        scores = np.empty((shape[0], self.n_outputs))
+        scorer = self._scorers.get(rows.dtype)
+        if scorer is None:
+            scorer = self._scorers[rows.dtype] = pack_walk(self.nodes, rows.dtype)
+        if threads == 1:
+            scorer(rows, scores)
+        elif threads > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(scorer, np.array_split(rows, threads), np.array_split(scores, threads)))
+        else:
+            raise InputError(f"threads should be 1 or more, but is {threads}.")
+        return scores
+
+    def __reduce__(self) -> tuple[type, tuple[Nodes]]:
+        return Forest, (self.nodes,)  # without the compiled kernels
+
+    def __repr__(self) -> str:
+        return f"Forest({self.n_trees} trees, {self.n_columns} columns, {self.n_outputs} outputs)"
