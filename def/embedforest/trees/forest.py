@@ -11,21 +11,29 @@ from embedforest.errors import InputError
 from embedforest.trees.lightgbm_text import read_lightgbm
 from embedforest.trees.native import Scorer
 from embedforest.trees.nodes import Nodes
+from embedforest.trees.sweep import pack_sweep, rows_worth_sweeping
 from embedforest.trees.walk import pack_walk
 from embedforest.trees.xgboost_json import read_xgboost
 
 _CODE, _SINGLE, _DOUBLE = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
+_MIN_THREAD_ROWS = 256
 
 
 class Forest:
-    """Trees in the one format, and the kernels that score them. It never changes, so threads may share it."""
+    """Trees in the one format, and the kernels that score them. It never changes, so threads may share it.
+
+    Small batches and big trees are walked and the rest are swept, with the same bits either way. Each kernel's packed
+    form is made when it is first needed.
+    """
 
     def __init__(self, nodes: Nodes) -> None:
         self.nodes = nodes
         self.n_trees = len(nodes.output)
         self.n_columns = nodes.n_columns
         self.n_outputs = len(nodes.base)
-        self._scorers: dict[np.dtype, Scorer] = {}
+        self._sweep_from = rows_worth_sweeping(nodes)
+        self._walks: dict[np.dtype, Scorer] = {}
+        self._sweeps: dict[np.dtype, Scorer] = {}
 
     @classmethod
     def from_lightgbm(cls, booster: Any) -> "Forest":
@@ -89,17 +97,15 @@ class Forest:
         shape = rows.shape
         if len(shape) != 2 or shape[1] != self.n_columns:
             raise InputError(f"The forest scores a matrix of shape (rows, {self.n_columns}), but got shape {shape}.")
+        scorers, pack = (self._walks, pack_walk) if shape[0] < self._sweep_from else (self._sweeps, pack_sweep)
+        scorer = scorers.get(rows.dtype)
+        if scorer is None:  # two threads may both pack it, which is harmless
+            scorer = scorers[rows.dtype] = pack(self.nodes, rows.dtype)
         scores = np.empty((shape[0], self.n_outputs))
-        scorer = self._scorers.get(rows.dtype)
-        if scorer is None:
-            scorer = self._scorers[rows.dtype] = pack_walk(self.nodes, rows.dtype)
         if threads == 1:
             scorer(rows, scores)
-        elif threads > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(scorer, np.array_split(rows, threads), np.array_split(scores, threads)))
         else:
-            raise InputError(f"threads should be 1 or more, but is {threads}.")
+            _share(scorer, rows, scores, threads)
         return scores
 
     def __reduce__(self) -> tuple[type, tuple[Nodes]]:
@@ -107,3 +113,16 @@ class Forest:
 
     def __repr__(self) -> str:
         return f"Forest({self.n_trees} trees, {self.n_columns} columns, {self.n_outputs} outputs)"
+
+
+def _share(scorer: Scorer, rows: np.ndarray, scores: np.ndarray, threads: int) -> None:
+    """Give each thread, this one included, an equal share of the rows."""
+    if threads < 1:
+        raise InputError(f"threads should be 1 or more, but is {threads}.")
+    threads = max(1, min(threads, len(rows) // _MIN_THREAD_ROWS))
+    own, *others = zip(np.array_split(rows, threads), np.array_split(scores, threads), strict=True)
+    with ThreadPoolExecutor(threads) as pool:
+        pending = [pool.submit(scorer, *share) for share in others]
+        scorer(*own)
+        for future in pending:
+            future.result()

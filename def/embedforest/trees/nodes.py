@@ -1,6 +1,6 @@
 """The one tree format: flat arrays that every trainer's output becomes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from embedforest.errors import InputError
 # The bits of a split's missing rule.
 MISSING_RIGHT = 1  # missing values go to the right child, not the left
 ZERO_IS_MISSING = 2  # so do values within ZERO of 0
+N_RULES = 4
 ZERO = float(np.float32(1e-35))  # what LightGBM counts as zero
 MISSING_CODE = 255
 MAX_COLUMNS = 2**28
@@ -86,7 +87,7 @@ class Nodes:
         for name, low, high in (
             ("feature", -1, self.n_columns - 1),
             ("output", 0, len(self.base) - 1),
-            ("missing", 0, MISSING_RIGHT | ZERO_IS_MISSING),
+            ("missing", 0, N_RULES - 1),
         ):
             array = getattr(self, name)
             _require(np.all((array >= low) & (array <= high)), name, f"should lie between {low} and {high}")
@@ -98,6 +99,23 @@ class Nodes:
     def splits(self) -> tuple[np.ndarray, np.ndarray]:
         """The index of every split, in order, and its tree."""
         return np.flatnonzero(self.feature >= 0), np.repeat(np.arange(len(self.output)), np.diff(self.start) // 2)
+
+    def levels(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each depth from the roots down, the index of every split there and of its left child."""
+        level = root = self.start[:-1]
+        while (is_split := self.left[level] >= 0).any():
+            level, root = level[is_split], root[is_split]
+            left = root + self.left[level]
+            yield level, left
+            level, root = np.column_stack([left, left + 1]).ravel(), np.repeat(root, 2)
+
+    def mean_steps(self) -> float:
+        """How many splits a training row passes, over all trees. A tree without usable cover counts as balanced."""
+        splits, tree = self.splits()
+        with np.errstate(all="ignore"):
+            steps = np.bincount(tree, self.cover[splits], len(self.output)) / self.cover[self.start[:-1]]
+        n_splits = np.diff(self.start) // 2
+        return float(np.where((steps >= 1) & (steps <= n_splits), steps, np.log2(n_splits + 1)).sum())
 
     @classmethod
     def from_links(
