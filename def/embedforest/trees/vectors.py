@@ -16,7 +16,7 @@ LINE_BYTES = 64
 GROUP = 4  # trees swept together
 STRIDE = 128  # rows in a block, and so bytes from one slot of the tile to the next
 LANES = 32  # a block is worked in multiples of this many rows
-WINDOW = 16  # cuts that one value is compared with at once
+WINDOW = 8  # cuts that one value is compared with at once
 BIAS = 0x80  # flips a byte so that signed comparison, the only kind that AVX2 has, orders it as unsigned
 
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)

@@ -5,7 +5,7 @@ Layout. A node holds its threshold as a key, the jump to its left child and the 
 one's children come next, so a common path crosses few cache lines. A leaf jumps to itself. A row's keys are its
 columns, once for each missing rule in the forest.
 
-Why it is fast. A list holds hundreds of cursors, each one row in one tree, and a pass moves them all down a level
+Why it is fast. A list holds many cursors, each one row in one tree, and a pass moves them all down a level
 without a branch. They don't depend on each other, so the processor overlaps their cache misses. Every few passes the
 finished cursors are dropped, so shallow leaves don't wait for the deepest. That has a loop of its own: a store whose
 address waits on a cache miss holds up the loads behind it.
@@ -21,11 +21,9 @@ from embedforest.trees.native import Scorer, bind
 from embedforest.trees.nodes import N_RULES, Nodes
 from embedforest.trees.vectors import LINE_BYTES, prefetch
 
-CURSORS = 512
+CURSORS = 128  # few enough that the nodes they prefetch stay in L1
 LATER_STEPS = 3  # between looks for finished cursors
-BLOCK_BYTES = 256 << 10  # of keys: they stay in L2 while the trees stream past
-# A cursor, from its low bits up: the node (32), the row within the block (8), the offset of that row's keys (24).
-MAX_BLOCK_ROWS = 256
+BLOCK_BYTES = 64 << 10  # of keys: they stay in cache while the trees stream past
 
 
 def pack_walk(nodes: Nodes, dtype: np.dtype) -> Scorer:
@@ -93,10 +91,11 @@ def _walk(
     width = LINE_BYTES // rows.itemsize  # a spare line spreads rows over the cache's sets
     for rule in range(N_RULES):
         width += (rule_bits >> rule & 1) * n_columns
-    block = max(1, min(n_rows, MAX_BLOCK_ROWS, BLOCK_BYTES // (width * rows.itemsize)))
+    block = max(1, min(n_rows, CURSORS, BLOCK_BYTES // (width * rows.itemsize)))
     keys = np.empty(block * width, type(table[0].threshold))
     scratch = np.empty(2 * CURSORS + 1 + block, np.uint64)
     active, done, sums = scratch[:CURSORS], scratch[CURSORS:], scratch[2 * CURSORS + 1 :]
+    # A cursor, from its low bits up: the node (32), the row within the block (8), the offset of that row's keys (24).
     low = uint64(0xFFFFFFFF)
 
     for first in range(0, n_rows, block):
