@@ -31,7 +31,7 @@ def hard_rows(forest, X, dtype):
     rows = np.tile(X, (2, 1))
     for column in range(N_COLUMNS):
         exact = np.append(forest.nodes.threshold[forest.nodes.feature == column], ODD_VALUES)
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             near = [
                 np.nextafter(x, x + step * np.float32(1e38)) for x in (exact, exact.astype("f4")) for step in (-1, 0, 1)
             ]
@@ -131,6 +131,15 @@ def test_xgboost_objectives_of_positive_labels(objective):
     y = np.abs(score) + 1
     data = xgb.DMatrix(X, y, label_lower_bound=y, label_upper_bound=y, nthread=1)
     assert_same_scores(xgb.train({"objective": objective, "nthread": 1}, data, 4), X)
+
+
+@pytest.mark.parametrize("condition", [-np.inf, -3.4028235e38, 0.0, 1e-45, 3.4028235e38, np.inf])
+def test_xgboost_thresholds_at_the_ends_of_float32(condition):
+    X, score = table(0, missing=0.2)
+    model = json.loads(train_xgboost(X, score).save_raw("json"))
+    for tree in model["learner"]["gradient_booster"]["model"]["trees"]:
+        tree["split_conditions"][0] = condition
+    assert_same_scores(xgb.Booster({"nthread": 1}, model_file=bytearray(json.dumps(model), "ascii")), X)
 
 
 def test_early_stopping_with_rare_positives_keeps_the_best_round():

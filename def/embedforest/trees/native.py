@@ -11,7 +11,7 @@ Scorer = Callable[[np.ndarray, np.ndarray], None]  # fills its second argument w
 intrinsic: Any = numba.extending.intrinsic  # its own annotations count the typing context as an argument
 
 # For a kernel's parts, which allocate nothing and which Python never calls: no reference counting and no wrappers.
-part: Any = numba.njit(
+part: Any = numba.njit(  # type: ignore[call-overload]
     _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy"
 )
 

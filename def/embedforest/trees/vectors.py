@@ -19,6 +19,7 @@ LANES = 32  # a block is worked in multiples of this many rows
 WINDOW = 8  # cuts that one value is compared with at once
 BIAS = 0x80  # flips a byte so that signed comparison, the only kind that AVX2 has, orders it as unsigned
 
+_SPLITS_AHEAD = 256
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -120,9 +121,8 @@ def count_cuts(_: Any, strip: Any, source: Any, cuts: Any, first: Any, end: Any,
         values = vectors.load(vectors.at(strip, source), ir.VectorType(real, LANES))
         count = cgutils.alloca_once_value(builder, counts([-BIAS] * LANES))
         with cgutils.for_range(builder, end, first) as loop:
-            above = builder.fcmp_ordered(
-                ">", values, vectors.splat(vectors.load(vectors.at(cuts, loop.index), real), LANES)
-            )
+            cut = vectors.load(vectors.at(cuts, loop.index), real)
+            above = builder.fcmp_ordered(">", values, vectors.splat(cut, LANES))
             builder.store(builder.sub(builder.load(count), builder.sext(above, counts)), count)
         vectors.store(vectors.narrow(builder.load(count)), vectors.at(tile, target))
 
@@ -160,12 +160,12 @@ def _sweeper(lanes: int, together: int) -> Any:
                     step = builder.mul(loop.index, _LONG(GROUP))
                     if lead == 0:
                         vectors.prefetch(vectors.at(values, step))
-                        vectors.prefetch(vectors.at(splits, step, 256))
+                        vectors.prefetch(vectors.at(splits, step, _SPLITS_AHEAD))
                     for tree, label in held.items():
                         split = builder.bitcast(vectors.at(splits, step, tree), _BYTE.as_pointer())
                         slot = builder.zext(vectors.load(split, _INT), _LONG)
                         cut, own = (vectors.splat(vectors.load(vectors.at(split, i), _BYTE), lanes) for i in (4, 5))
-                        if tree == lead:
+                        if tree == lead:  # the largest tree, so it has a k + 1 wherever the others do
                             fresh = vectors.splat(vectors.load(vectors.at(split, 6), _BYTE), lanes)
                         right = builder.icmp_signed(">", vectors.load(vectors.at(tile, row, slot), labels), cut)
                         moves = builder.and_(right, builder.icmp_signed("==", builder.load(label), own))

@@ -33,12 +33,14 @@ def read_xgboost(model: Any) -> Nodes:
     roots = np.cumsum(sizes) - sizes
     root, left = np.repeat(roots, sizes), numbers("left_children", np.int64)
     condition = numbers("split_conditions", np.float32)  # a split's threshold or a leaf's value
+    # No threshold sends even minus infinity right, so such a split sends everything left, and its children swap.
+    swapped, right = condition == -np.inf, numbers("right_children", np.int64)
     fields = {
         "feature": numbers("split_indices", np.int64),
-        "threshold": _last_below(condition),
-        "missing": np.where(numbers("default_left", np.int64), 0, MISSING_RIGHT),
-        "left": np.where(left < 0, -1, root + left),
-        "right": root + numbers("right_children", np.int64),
+        "threshold": np.where(swapped, np.inf, _last_below(condition)),
+        "missing": np.where(numbers("default_left", np.int64) != swapped, 0, MISSING_RIGHT),
+        "left": np.where(left < 0, -1, root + np.where(swapped, right, left)),
+        "right": root + np.where(swapped, left, right),
         "cover": numbers("sum_hessian", np.float32),
         "gain": numbers("loss_changes", np.float32),
         "value": np.where(left < 0, condition, 0) * np.repeat(weight, sizes),
