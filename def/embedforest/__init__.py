@@ -1,1 +1,25 @@
-"""Deep Embedding Forest."""
+"""Deep Embedding Forest: train on large logs, serve on CPUs.
+
+Names are imported on first use, so scoring never loads the training libraries and `--help` loads none.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from embedforest.errors import InputError
+
+if TYPE_CHECKING:
+    from embedforest.serving.model import Model
+    from embedforest.serving.saved import load
+    from embedforest.stages.pipeline import train
+    from embedforest.trees import Forest
+
+__version__ = "0.1.0"
+__all__ = ["Forest", "InputError", "Model", "load", "train"]
+_HOMES = {"Forest": "trees", "Model": "serving.model", "load": "serving.saved", "train": "stages.pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'embedforest' has no attribute {name!r}")
+    return getattr(import_module(f"embedforest.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from embedforest.cli import main
+
+main()

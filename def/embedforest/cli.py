@@ -1,0 +1,118 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from embedforest.errors import InputError
+
+app = typer.Typer(
+    help="Train Deep Embedding Forests on large logs, and serve them on CPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+ModelLocation = Annotated[str, Argument(metavar="MODEL", help="A model folder, s3:// URL or models:/name@alias.")]
+Source = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or glob, local or s3://.")]
+Workers = Annotated[int, Option(min=1, help="More than one runs on Ray.")]
+DEMO_ROWS = 200_000
+
+
+@app.command()
+def demo(out: Annotated[str, Option(help="Where the log and the model go.")] = "runs/demo") -> None:
+    """Generate a click log and train on it."""
+    from embedforest.tables.synthetic import SyntheticLog
+
+    generate(out, DEMO_ROWS)
+    train(f"{out}/pipeline.yaml", out)
+    row = SyntheticLog(DEMO_ROWS).shard(0, 1).drop_columns(["click", "click_probability"]).to_pylist()[0]
+    row = {name: round(value, 2) if isinstance(value, float) else value for name, value in row.items()}
+    row["time"] = str(row["time"])
+    tools = os.path.dirname(sys.executable)
+    store = "" if "MLFLOW_TRACKING_URI" in os.environ else " --backend-store-uri sqlite:///mlflow.db"
+    print(f"\nOpen the dashboard, then browse to http://127.0.0.1:5000:\n\n  {tools}/mlflow ui{store}\n")
+    print(f"Score a row, in {sys.executable}:\n\n  import embedforest")
+    print(f"  model = embedforest.load({out + '/model'!r})\n  model.predict_one({row!r})")
+
+
+@app.command()
+def init(
+    source: Source,
+    label: Annotated[str, Option(help="The column to predict.")],
+    out: Annotated[str, Option(help="The pipeline file to write.")] = "pipeline.yaml",
+) -> None:
+    """Write a pipeline file for a log, with its columns typed from a sample."""
+    from embedforest.stages.init import write_pipeline
+
+    write_pipeline(source, label, out)
+    print(f"Wrote {out}. Check it, then run: embedforest train {out} --out runs/first")
+
+
+@app.command()
+def train(
+    pipeline: Annotated[str, Argument(help="The pipeline file.")],
+    out: Annotated[str, Option(help="The run's folder, local or s3://. Finished stages in it are reused.")],
+    overrides: Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")] = None,
+) -> None:
+    """Train a model, leaving OUT/model, OUT/report.json and an MLflow run."""
+    import embedforest
+
+    embedforest.train(pipeline, out, overrides or ())
+
+
+@app.command()
+def predict(
+    model: ModelLocation,
+    source: Source,
+    out: Annotated[str, Option(help="The Parquet file to write.")],
+    keep: Annotated[list[str] | None, Option(help="An input column to copy to the output.")] = None,
+    workers: Workers = 1,
+) -> None:
+    """Score rows into a `prediction` column, in input order."""
+    from embedforest.stages.predict import predict_files
+    from embedforest.storage import absolute
+
+    rows = predict_files(model, absolute(source), absolute(out), keep or (), workers)
+    print(f"Wrote {rows:,} predictions to {out}")
+
+
+@app.command()
+def benchmark(
+    model: ModelLocation,
+    source: Source,
+    rows: Annotated[int, Option(min=1, help="How many rows to time.")] = 100_000,
+) -> None:
+    """Time a model on this machine by thread count, and log the table to MLflow."""
+    from embedforest.stages.benchmark import benchmark_model
+    from embedforest.storage import absolute
+
+    benchmark_model(model, absolute(source), rows)
+
+
+@app.command()
+def generate(
+    out: Annotated[str, Argument(help="The folder for log/ and pipeline.yaml, local or s3://.")],
+    rows: Annotated[int, Option(min=1)] = 1_000_000,
+    dense: Annotated[int, Option(min=0, max=2_000, help="How many dense columns.")] = 8,
+    seed: Annotated[int, Option(min=0)] = 0,
+    workers: Workers = 1,
+) -> None:
+    """Write a synthetic sponsored-search log whose click probability is known."""
+    from embedforest.stages.generate import generate as write_log
+    from embedforest.storage import absolute
+    from embedforest.tables.synthetic import SyntheticLog
+
+    best = write_log(SyntheticLog(rows, dense, seed), absolute(out), workers)
+    print(f"Wrote {rows:,} rows and a pipeline file to {out}. The best possible log loss is {best:.4f}.")
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        if not isinstance(error, InputError | OSError) and not type(error).__module__.startswith("botocore"):
+            raise
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,1 @@
+"""Raw rows to the stacking vector: the one feature path that training and serving share."""

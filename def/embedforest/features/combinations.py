@@ -1,0 +1,79 @@
+"""Which combinations of columns are worth counting."""
+
+from collections.abc import Callable
+from itertools import combinations
+
+import numpy as np
+
+MAX_SINGLES = 64  # number columns tried as keys
+MAX_ATOMS = 12  # the columns that are best alone, among which pairs and triples are tried
+MIN_GAIN = 6.0  # chi-squared on two degrees of freedom: one useless candidate in twenty passes
+_BLOCK = 16  # candidates counted at a time
+
+Family = tuple[int, ...]
+
+
+def select_families(
+    counted: Callable[[list[Family]], np.ndarray],
+    others: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    n_fields: int,
+    n_numbers: int,
+    limit: int,
+) -> list[Family]:
+    """Every field by itself, then up to `limit` more families, by forward selection on a sample.
+
+    `counted` gives families' out-of-fold counting features (rows, families, 1 + targets). Each step takes the family
+    that most improves a least-squares fit of the targets, given the columns `others` and the families already taken.
+    """
+    chosen: list[Family] = [(field,) for field in range(n_fields)]
+    singles = [(atom,) for atom in range(n_fields + min(n_numbers, MAX_SINGLES))]
+    if not limit or singles == chosen[:1] or not weights.any():
+        return chosen
+    root = np.sqrt(weights / weights.mean()).astype(np.float32)[:, None]
+
+    def centred(columns: np.ndarray) -> np.ndarray:
+        return ((columns - np.average(columns, axis=0, weights=weights)) * root).astype(np.float32)
+
+    def columns_of(families: list[Family]) -> np.ndarray:
+        """Two columns a family: its log count, and its rate for the target (the first, when there are several)."""
+        blocks = [counted(families[at : at + _BLOCK])[:, :, :2] for at in range(0, len(families), _BLOCK)]
+        features = np.nan_to_num(np.concatenate(blocks, axis=1), copy=False)
+        features[:, :, 0] = np.log1p(features[:, :, 0])
+        return centred(features.reshape(len(weights), -1))
+
+    target = centred(targets[:, None])
+    alone = columns_of(singles)
+    strength = (alone[:, 1::2].T @ target)[:, 0] / (np.linalg.norm(alone[:, 1::2], axis=0) + 1e-12)
+    atoms = sorted(np.argsort(-strength, kind="stable")[:MAX_ATOMS].tolist())
+    crosses: list[Family] = [*combinations(atoms, 2), *combinations(atoms, 3)]
+    candidates = [*singles[n_fields:], *crosses]
+    matrix = np.hstack([centred(others), alone, *([columns_of(crosses)] if crosses else []), target])
+    first = others.shape[1] + 2 * n_fields
+    picks = _forward_selection((matrix.T @ matrix).astype(np.float64), first, len(weights), limit)
+    return chosen + [candidates[pick] for pick in picks]
+
+
+def _forward_selection(gram: np.ndarray, first: int, n_rows: int, limit: int) -> list[int]:
+    """Greedy picks among the column pairs from `first` on. The last column is the target."""
+    spread = gram.diagonal().copy()
+
+    def project_out(column: int) -> None:
+        if gram[column, column] > 1e-4 * spread[column] + 1e-9:
+            gram[:] -= np.outer(gram[column], gram[column]) / gram[column, column]
+
+    for column in range(first):
+        project_out(column)
+    picks: list[int] = []
+    while len(picks) < limit and gram[-1, -1] > 1e-4 * spread[-1]:
+        covariance = gram[-1, first:-1]
+        gains = n_rows * covariance**2 / (gram.diagonal()[first:-1] + 0.01 * spread[first:-1] + 1e-9) / gram[-1, -1]
+        gains[1::2] *= covariance[1::2] > 0  # a rate that predicts backwards is an artefact of the folds
+        gains = gains[::2] + gains[1::2]
+        if gains.max() < MIN_GAIN:
+            break
+        picks.append(int(gains.argmax()))
+        project_out(first + 2 * picks[-1])
+        project_out(first + 2 * picks[-1] + 1)
+    return picks

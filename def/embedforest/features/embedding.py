@@ -1,0 +1,87 @@
+"""The served part of the network: embedding layers (equation 1), their dot products and a linear head."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embedforest.features.featuriser import Encoded
+from embedforest.features.text import GRAM_BEGIN, GRAM_END, Tokens
+from embedforest.features.vectors import dot, sum_rows
+from embedforest.jit import kernel
+
+EMBEDDING_LEVELS = 64  # finer codes only slow the forest down
+
+
+class Embedding(NamedTuple):
+    """Embeddings come in the order bags, ID columns, then the numbers if they are embedded."""
+
+    table: np.ndarray  # float32 (rows, width): every field's weights, end to end
+    first_rows: np.ndarray  # int64: where each bag's and each ID column's rows start
+    id_columns: np.ndarray  # int64: which categories are embedded
+    bias: np.ndarray  # float32 (embeddings, width)
+    number_weights: np.ndarray  # float32 (dense inputs made from numbers, or 0; width)
+    dense_columns: np.ndarray  # int64, ascending: the plain column that each dense input reads
+    dense_values: np.ndarray  # float32 (dense inputs, 256): its value for each code
+    dot_pairs: np.ndarray  # int64 (dots, 2)
+    head_weights: np.ndarray  # float32 (outputs or 0, embeddings x width + dots + dense inputs)
+    head_bias: np.ndarray  # float32 (outputs or 0)
+
+    @property
+    def n_columns(self) -> int:
+        return self.bias.size + len(self.dot_pairs) + len(self.head_bias)
+
+
+@kernel
+def dense_inputs(codes: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The plain columns as the network reads them: one table look-up a value."""
+    dense = np.empty((len(codes), len(columns)), np.float32)
+    for i in range(len(codes)):
+        for j in range(len(columns)):
+            dense[i, j] = values[j, codes[i, np.uint64(columns[j])]]
+    return dense
+
+
+@kernel
+def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """Rows of [embeddings, dot products, head]; the head adds its linear layer to `offset`.
+
+    A bag's embedding is ReLU(bias + the sum of its grams' rows / sqrt(grams)). Sums run in registers, a vector of
+    outputs at a time, in one fixed order. A bag with the same tokens as the row above copies that row's embedding.
+    """
+    table, bias, spans = layer.table, layer.bias, tokens.spans
+    n_embeddings, width = bias.shape
+    n_bags, n_dots, n_stacked = spans.shape[1], len(layer.dot_pairs), bias.size + len(layer.dot_pairs)
+    out = np.empty((len(ids), n_stacked + len(layer.head_bias)), np.float32)
+    number_rows = np.arange(len(layer.number_weights)).astype(np.int32)
+    for i in range(len(ids)):
+        row = out[i]
+        for e in range(n_embeddings):
+            at, scale = e * width, np.float32(1)
+            if e < n_bags:
+                begin, end = spans[i, e, GRAM_BEGIN], spans[i, e, GRAM_END]
+                if i > 0 and begin == spans[i - 1, e, GRAM_BEGIN] and end == spans[i - 1, e, GRAM_END]:
+                    for j in range(at, at + width):
+                        row[j] = out[i - 1, j]
+                    continue
+                sum_rows(table, layer.first_rows[e], tokens.grams[begin:end], None, row[at:])
+                scale = np.float32(1 / np.sqrt(max(end - begin, 1)))
+            elif e < len(layer.first_rows):
+                column = layer.id_columns[e - n_bags]
+                sum_rows(table, layer.first_rows[e], ids[i, column : column + 1], None, row[at:])
+            else:
+                sum_rows(layer.number_weights, 0, number_rows, dense[i], row[at:])
+            for j in range(width):
+                row[np.uint64(at + j)] = max(row[np.uint64(at + j)] * scale + bias[e, j], np.float32(0))
+        for d in range(n_dots):
+            a, b = layer.dot_pairs[d, 0] * width, layer.dot_pairs[d, 1] * width
+            row[bias.size + d] = dot(row[a : a + width], row[b : b + width])
+        for k in range(len(layer.head_bias)):
+            weights = layer.head_weights[k]
+            linear = dot(row[:n_stacked], weights) + dot(dense[i], weights[n_stacked:])
+            row[n_stacked + k] = offset[i, k] + layer.head_bias[k] + linear
+    return out
+
+
+def embed_encoded(layer: Embedding, encoded: Encoded) -> np.ndarray:
+    dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
+    return embed(layer, encoded.tokens, encoded.ids, dense, encoded.linear)

@@ -1,0 +1,173 @@
+"""Tri-letter grams with word boundaries, for any script.
+
+"Red shoe" gives #re red ed# #sh sho hoe oe#: one gram a letter, each hashed to one of `n_grams` dimensions.
+"""
+
+import unicodedata
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedforest.jit import kernel
+
+GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END = range(4)
+_SEPARATOR = 0x1F
+_SPACE, _LETTER, _DIGIT = range(3)
+_KIND = np.array([_DIGIT if chr(c).isdigit() else _LETTER if chr(c).isalpha() else _SPACE for c in range(128)], "u1")
+_LOWER = np.array([ord(chr(c).lower()) if c < 128 else c for c in range(256)], np.uint8)
+_SEED, _PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Tokens(NamedTuple):
+    """The tokens of packed rows. In a list of IDs, each item is one word of one gram."""
+
+    whole: np.ndarray  # uint64 (rows, fields): a hash of each whole value
+    spans: np.ndarray  # int64 (rows, bags, 4): where a value's grams and words are
+    grams: np.ndarray  # int32
+    words: np.ndarray  # uint64 hashes
+    word_starts: np.ndarray  # int64: word w has the grams from word_starts[w] up to word_starts[w + 1]
+
+
+class _Spacing(dict[int, str]):
+    """A `str.translate` table, filled on demand, that leaves only spaces between words outside ASCII."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if code < 128:
+            spaced = character
+        elif category == "Cf":  # soft hyphens and joiners sit inside words
+            spaced = ""
+        elif category[0] in "PZC":
+            spaced = " "
+        elif category[0] == "S" or unicodedata.name(character, "").startswith("CJK"):  # each is a word by itself
+            spaced = f" {character} "
+        else:
+            spaced = character
+        self[code] = spaced
+        return spaced
+
+
+_SPACING = _Spacing()
+
+
+def fold_case(text: str) -> str:
+    """One spelling for every case and Unicode form of a text."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()).translate(_SPACING)
+
+
+@kernel
+def mix(a: Any, b: Any) -> Any:
+    """A 64-bit hash of two uint64 hashes, or arrays of them, in order. Saved models depend on every constant here."""
+    h = (a * _GOLDEN + b) * np.uint64(0xBF58476D1CE4E5B9)
+    h = (h ^ (h >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
+    return h ^ (h >> np.uint64(32))
+
+
+@kernel
+def _gram(window: np.uint64, n_grams: int) -> np.int32:
+    return np.int32((((window * _GOLDEN) >> np.uint64(32)) * np.uint64(n_grams)) >> np.uint64(32))
+
+
+@kernel
+def _hash_bytes(value: np.ndarray) -> np.uint64:
+    h = _SEED
+    for byte in value:
+        h = (h ^ np.uint64(byte)) * _PRIME
+    return mix(h, _SEED)
+
+
+@kernel
+def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> tuple[np.uint64, int, int]:
+    """Append a text's grams and words. A word ends at a space, at punctuation, or between a letter and a digit.
+
+    `window` holds the last three code points, 21 bits each, with 0 for the word boundary.
+    """
+    grams, words, word_starts = out.grams, out.words, out.word_starts
+    whole, word, window = _SEED, _SEED, np.uint64(0)
+    previous, at = _SPACE, 0
+    while at <= len(text):
+        code = np.uint64(_LOWER[text[at]] if at < len(text) else 32)
+        at += 1
+        if code < 128:
+            kind = int(_KIND[code])
+        else:
+            kind = _LETTER
+            code &= np.uint64(0x3F)
+            while at < len(text) and text[at] & 0xC0 == 0x80:
+                code = (code << np.uint64(6) | np.uint64(text[at] & 0x3F)) & np.uint64(0x1FFFFF)
+                at += 1
+            code += np.uint64(128)
+        if code > 32:
+            whole = (whole ^ code) * _PRIME
+        if kind != previous and previous != _SPACE:
+            grams[g] = _gram(window << np.uint64(22), n_grams)
+            g += 1
+            words[w] = word
+            w += 1
+            word_starts[w] = g
+            whole *= _PRIME
+            word, window = _SEED, np.uint64(0)
+        if kind != _SPACE:
+            word = (word ^ code) * _PRIME
+            window = window << np.uint64(21) | code
+            if kind == previous:
+                grams[g] = _gram(window << np.uint64(1), n_grams)
+                g += 1
+        previous = kind
+    return mix(whole, _SEED), g, w
+
+
+@kernel
+def _split_list(items: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> tuple[np.uint64, int, int]:
+    """Append a list's items. The hash of the whole is a sum, so it ignores their order."""
+    whole, start = _SEED, 0
+    for at in range(len(items) + 1):
+        if at == len(items) or items[at] == _SEPARATOR:
+            if at > start:
+                item = _hash_bytes(items[start:at])
+                out.grams[g], out.words[w], out.word_starts[w + 1] = _gram(item, n_grams), item, g + 1
+                whole, g, w = whole + item, g + 1, w + 1
+            start = at + 1
+    return whole, g, w
+
+
+@kernel
+def tokenise(data: np.ndarray, spans: np.ndarray, n_texts: int, n_bags: int, n_grams: int) -> Tokens:
+    """Tokens for `Rows.data` and `Rows.spans`, in one pass over the bytes.
+
+    A value with the same span as the row above reuses its tokens, so a shared query is split once.
+    """
+    n_rows, n_fields, _ = spans.shape
+    room = 0
+    for i in range(n_rows):
+        for f in range(n_bags):
+            room += spans[i, f, 1] - spans[i, f, 0]
+    out = Tokens(
+        np.empty((n_rows, n_fields), np.uint64),
+        np.empty((n_rows, n_bags, 4), np.int64),
+        np.empty(room, np.int32),
+        np.empty(room, np.uint64),
+        np.empty(room + 1, np.int64),
+    )
+    whole, places = out.whole, out.spans
+    out.word_starts[0] = 0
+    g, w = np.int64(0), np.int64(0)
+    for i in range(n_rows):
+        for f in range(n_fields):
+            begin, end = spans[i, f, 0], spans[i, f, 1]
+            if f >= n_bags:
+                whole[i, f] = _hash_bytes(data[begin:end])
+            elif i > 0 and begin == spans[i - 1, f, 0] and end == spans[i - 1, f, 1]:
+                whole[i, f] = whole[i - 1, f]
+                for k in range(4):
+                    places[i, f, k] = places[i - 1, f, k]
+            else:
+                places[i, f, GRAM_BEGIN], places[i, f, WORD_BEGIN] = g, w
+                if f < n_texts:
+                    whole[i, f], g, w = _split_text(data[begin:end], n_grams, out, g, w)  # type: ignore[arg-type,assignment]
+                else:
+                    whole[i, f], g, w = _split_list(data[begin:end], n_grams, out, g, w)  # type: ignore[arg-type,assignment]
+                places[i, f, GRAM_END], places[i, f, WORD_END] = g, w
+    return out

@@ -1,0 +1,1 @@
+"""One module a forest trainer, and the boosting loop that they share."""

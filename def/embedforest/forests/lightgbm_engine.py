@@ -1,0 +1,160 @@
+"""LightGBM over byte codes, data parallel across a gang."""
+
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import lightgbm
+import numpy as np
+
+from embedforest.errors import InputError
+from embedforest.features.quantising import LEVELS, MISSING
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, refuse_reserved
+from embedforest.gang import Gang
+from embedforest.tasks.metrics import grades
+from embedforest.tasks.target import group_numbers
+from embedforest.trees import Forest
+
+OBJECTIVES = {"binary": "binary", "multiclass": "multiclass", "regression": "regression", "ranking": "lambdarank"}
+# One bin for each code, whatever rows a worker holds.
+BINNING = {"max_bin": LEVELS + 2, "min_data_in_bin": 1, "feature_pre_filter": False, "enable_bundle": False}
+RESERVED = (
+    *BINNING,
+    *("objective", "num_class", "metric", "num_iterations", "early_stopping_round", "sigmoid", "reg_sqrt"),
+    *("tree_learner", "machines", "num_machines", "local_listen_port", "pre_partition"),
+    *("categorical_feature", "linear_tree", "zero_as_missing", "use_missing"),
+)
+_AS_FLOAT = np.append(np.arange(MISSING), np.nan).astype(np.float32)
+
+
+def _by_main_name(params: Mapping[str, Any]) -> dict[str, Any]:
+    """LightGBM lets a main name beat an alias, and ignores unknown names, so neither may reach it."""
+    aliases = lightgbm.basic._ConfigAliases._get_all_param_aliases()
+    main_names = {alias: name for name, spellings in aliases.items() for alias in spellings}
+    if unknown := sorted(set(params) - set(main_names)):
+        raise InputError(f"forest.lightgbm sets {', '.join(unknown)}, which LightGBM doesn't know. Check the spelling.")
+    return {main_names[name]: value for name, value in params.items()}
+
+
+def check_params(params: Mapping[str, Any]) -> None:
+    named = _by_main_name(params)
+    refuse_reserved("lightgbm", named, RESERVED)
+    if named.get("boosting", "gbdt") not in ("gbdt", "goss"):
+        raise InputError("forest.lightgbm.boosting must be gbdt or goss: the others can't stop early on an offset.")
+
+
+class _Floats(lightgbm.Sequence):
+    """A part's codes, turned into the floats that LightGBM wants a few rows at a time."""
+
+    def __init__(self, part: CodePart, read: Callable[[CodePart], np.ndarray]) -> None:
+        self.part, self.read = part, read
+
+    def __len__(self) -> int:
+        return self.part.rows
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return _AS_FLOAT.take(self.read(self.part)[rows])
+
+
+def _dataset(job: ForestJob, rows: CodeRows, reference: lightgbm.Dataset, params: dict[str, Any]) -> lightgbm.Dataset:
+    read = lru_cache(maxsize=1)(lambda part: part.read())
+    labels, weights, groups = rows.truth
+    ranking = params["objective"] == "lambdarank"
+    dataset = lightgbm.Dataset(
+        [_Floats(part, read) for part in rows.parts if part.rows],
+        grades(job.target, labels) if ranking else labels,
+        reference=reference,
+        weight=weights,
+        group=np.bincount(group_numbers(groups)) if ranking else None,
+        init_score=rows.offset.astype(np.float64).ravel("F"),
+        params=params,
+    ).construct()
+    read.cache_clear()
+    return dataset
+
+
+def _network_params(gang: Gang) -> dict[str, Any]:
+    if gang.size == 1:
+        return {}
+    with socket.create_server((gang.host, 0)) as probe:  # held until every rank has chosen, so no two choose alike
+        port = probe.getsockname()[1]
+        machines = gang.gather(f"{gang.host}:{port}")
+    return {
+        "tree_learner": "data",
+        "machines": ",".join(machines),
+        "num_machines": gang.size,
+        "local_listen_port": port,
+    }
+
+
+class _Booster:
+    def __init__(self, job: ForestJob, shape: Shape, gang: Gang) -> None:
+        self.task, self.n_outputs = job.target.task, job.target.n_outputs
+        params = {
+            "num_leaves": shape.leaves,
+            "learning_rate": shape.learning_rate,
+            "feature_fraction": shape.column_share,
+            "lambda_l2": shape.l2,
+            "min_sum_hessian_in_leaf": 1.0,
+            "extra_trees": True,
+            "seed": job.seed,
+            "deterministic": True,
+            "num_threads": gang.threads,
+            "verbosity": -1,
+            "time_out": 10,
+            **({} if "force_row_wise" in job.params else {"force_col_wise": True}),
+            **_by_main_name(job.params),
+            **BINNING,
+            "objective": OBJECTIVES[self.task],
+            "num_class": self.n_outputs,
+            "metric": "None",
+            "pre_partition": True,
+        }
+        if gang.size > 1 and params.get("use_quantized_grad"):
+            raise InputError("forest.lightgbm.use_quantized_grad gives wrong trees with several workers. Remove it.")
+        # The binary objective reads only a label's sign, and doesn't train on a shard of one class.
+        if self.task == "binary" and any(gang.gather(set(np.unique(job.train.truth.labels)) != {0, 1})):
+            params["objective"] = "cross_entropy"
+        every_code = np.arange(LEVELS)[:, None] % job.levels
+        sample = _AS_FLOAT[np.vstack([every_code, np.full(len(job.levels), MISSING)])]
+        reference = lightgbm.Dataset(sample, params=params).construct()
+        train = _dataset(job, job.train, reference, params)
+        valid = _dataset(job, job.valid, reference, params) if len(job.valid) else None
+        self.booster = lightgbm.Booster(params | _network_params(gang), train)
+        if valid is not None:
+            valid.reference = train
+            self.booster.add_valid(valid, "valid")
+
+    def add_round(self) -> np.ndarray:
+        self.booster.update()
+        linked = [np.empty(0)]
+
+        def keep(predictions: np.ndarray, _: lightgbm.Dataset) -> tuple[str, float, bool]:
+            linked[0] = predictions
+            return "", 0.0, False
+
+        self.booster.eval_valid(keep)
+        scores = linked[0].reshape(-1, self.n_outputs)
+        if self.task == "binary":
+            return np.log(scores.clip(1e-300) / (1 - scores).clip(1e-16))
+        return np.log(scores.clip(1e-300)) if self.task == "multiclass" else scores
+
+    def n_rounds(self) -> int:
+        return self.booster.current_iteration()
+
+    def forest(self, rounds: int) -> Forest:
+        return Forest.from_lightgbm(self.booster).head(rounds * self.n_outputs)
+
+
+@contextmanager
+def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
+    try:
+        running = _Booster(job, shape, gang)
+    except lightgbm.basic.LightGBMError as error:
+        raise InputError(f"LightGBM can't start: {str(error).strip()} Check forest.lightgbm.") from None
+    try:
+        yield running
+    finally:
+        running.booster.free_network()

@@ -1,0 +1,128 @@
+"""XGBoost over byte codes, data parallel across a gang."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import xgboost
+from xgboost.tracker import RabitTracker
+
+from embedforest.errors import InputError
+from embedforest.features.quantising import LEVELS, MISSING
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, refuse_reserved
+from embedforest.gang import Gang
+from embedforest.tasks.metrics import grades
+from embedforest.tasks.target import group_numbers
+from embedforest.trees import Forest
+
+OBJECTIVES = {
+    "binary": "binary:logistic",
+    "multiclass": "multi:softprob",
+    "regression": "reg:squarederror",
+    "ranking": "rank:ndcg",
+}
+RESERVED = (
+    *("objective", "num_class", "eval_metric", "base_score", "booster", "tree_method", "max_bin", "multi_strategy"),
+    *("n_estimators", "num_boost_round", "early_stopping_rounds"),
+)
+ALIASES = {"eta": "learning_rate", "lambda": "reg_lambda", "random_state": "seed", "n_jobs": "nthread"}
+
+
+def check_params(params: Mapping[str, Any]) -> None:
+    """XGBoost only warns about a name it doesn't know, once it trains, so train on two rows."""
+    refuse_reserved("xgboost", params, RESERVED)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            xgboost.train({**params, "verbosity": 1}, xgboost.DMatrix(np.eye(2), [0, 1]), 0)
+        except xgboost.core.XGBoostError as error:
+            raise InputError(f"forest.xgboost is not valid: {str(error).splitlines()[0]}") from None
+    for warning in caught:
+        if "are not used" in (message := str(warning.message)):
+            names = message.partition("{")[2].partition("}")[0].strip()
+            raise InputError(f"forest.xgboost sets {names}, which XGBoost doesn't know. Check the spelling.")
+
+
+class _Parts(xgboost.DataIter):
+    """A worker without rows must still yield one batch, of zero rows."""
+
+    def __init__(self, rows: CodeRows, n_columns: int) -> None:
+        super().__init__()
+        empty = CodePart(0, lambda: np.empty((0, n_columns), np.uint8))
+        self.parts = [part for part in rows.parts if part.rows] or [empty]
+        self.reset()
+
+    def reset(self) -> None:
+        self.remaining = iter(self.parts)
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        part = next(self.remaining, None)
+        if part is not None:
+            input_data(data=part.read())
+        return part is not None
+
+
+def _matrix(job: ForestJob, rows: CodeRows, threads: int, reference: xgboost.DMatrix | None) -> xgboost.DMatrix:
+    parts = _Parts(rows, len(job.levels))
+    matrix = xgboost.QuantileDMatrix(parts, missing=MISSING, max_bin=LEVELS + 1, ref=reference, nthread=threads)
+    labels, weights, groups = rows.truth
+    if OBJECTIVES[job.target.task] == "rank:ndcg" and len(rows):
+        group = group_numbers(groups)
+        matrix.set_group(np.bincount(group))
+        labels, weights = grades(job.target, labels), np.bincount(group, weights) / np.bincount(group)
+    matrix.set_info(label=labels, weight=weights, base_margin=rows.offset)
+    return matrix
+
+
+class _Booster:
+    def __init__(self, job: ForestJob, shape: Shape, gang: Gang) -> None:
+        self.n_outputs = job.target.n_outputs
+        by_depth = "max_depth" in job.params
+        params = {
+            **({} if by_depth else {"grow_policy": "lossguide", "max_depth": 0, "max_leaves": shape.leaves}),
+            "learning_rate": shape.learning_rate,
+            "colsample_bytree": shape.column_share,
+            "reg_lambda": shape.l2,
+            "seed": job.seed,
+            "nthread": gang.threads,
+            "verbosity": 0,
+            **{ALIASES.get(name, name): value for name, value in job.params.items()},
+            **({"num_class": self.n_outputs} if self.n_outputs > 1 else {}),
+            "objective": OBJECTIVES[job.target.task],
+            "base_score": 0.5,
+            "tree_method": "hist",
+            "max_bin": LEVELS + 1,
+        }
+        self.train = _matrix(job, job.train, gang.threads, None)
+        self.valid = _matrix(job, job.valid, gang.threads, self.train)
+        self.booster = xgboost.Booster(params, [self.train, self.valid])
+
+    def add_round(self) -> np.ndarray:
+        self.booster.update(self.train, self.n_rounds())
+        return self.booster.predict(self.valid, output_margin=True).reshape(-1, self.n_outputs)
+
+    def n_rounds(self) -> int:
+        return self.booster.num_boosted_rounds()
+
+    def forest(self, rounds: int) -> Forest:
+        """The offset took the place of XGBoost's base score, so that is taken out again."""
+        forest = Forest.from_xgboost(self.booster[:rounds])
+        base = forest.head(0).predict_codes(np.zeros((1, forest.n_columns), np.uint8))[0]
+        return Forest.combine([(forest, 1.0, 0)], forest.n_columns, -base)
+
+
+@contextmanager
+def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
+    if gang.size == 1:
+        yield _Booster(job, shape, gang)
+        return
+    tracker = RabitTracker(gang.size, gang.host, sortby="task") if gang.rank == 0 else None
+    if tracker:
+        tracker.start()
+    address = gang.gather(tracker and tracker.worker_args())[0]
+    with xgboost.collective.CommunicatorContext(**address, dmlc_task_id=f"{gang.rank:06}"):
+        yield _Booster(job, shape, gang)
+    if tracker:
+        tracker.wait_for()

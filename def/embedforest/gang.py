@@ -1,0 +1,22 @@
+"""What a worker knows about the others that run a stage with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Gang:
+    """The defaults are a gang of one."""
+
+    rank: int = 0
+    size: int = 1
+    host: str = "127.0.0.1"  # where the other workers reach this one
+    threads: int = 1
+    gather: Callable[[Any], list[Any]] = lambda value: [value]  # every rank's value, in rank order; all must call it
+    report: Callable[[str, float, float], None] = lambda step, done, total: None  # progress in rows, over all ranks
+
+    def sum(self, *values: float) -> np.ndarray:
+        return np.sum(self.gather(values), axis=0)

@@ -1,0 +1,1 @@
+"""Deep Crossing and its training loop: the only code that uses torch."""

@@ -1,0 +1,60 @@
+"""Which inputs the network embeds and how wide, as an `Embedding` whose weights are still zero."""
+
+from itertools import combinations
+
+import numpy as np
+from scipy.special import ndtri
+
+from embedforest import spec
+from embedforest.features.embedding import Embedding
+from embedforest.features.featuriser import Featuriser
+from embedforest.features.quantising import MISSING
+from embedforest.features.vectors import LANES
+
+EMBEDDED_COLUMNS = 512  # default widths keep all embeddings within this, down to a width of 8
+MAX_DOTTED = 8  # dot products are taken among the first so many embeddings
+
+
+def plan_embedding(
+    settings: spec.Network, featuriser: Featuriser, vocabulary_sizes: list[int], sample_codes: np.ndarray
+) -> Embedding:
+    inputs = featuriser.inputs
+    id_columns = np.setdiff1d(np.arange(len(inputs.category)), featuriser.one_hots[:, 0])
+    sizes = [len(featuriser.gram_weights)] * inputs.n_bags + [vocabulary_sizes[column] + 1 for column in id_columns]
+    dense_columns, dense_values = _dense_tables(sample_codes)
+    n_numbers = int(np.searchsorted(dense_columns, len(inputs.number_names)))
+    if not sizes:
+        n_numbers = n_numbers or len(dense_columns)
+    elif settings.numbers == "stacked" or (settings.numbers is None and len(inputs.number_names) < 16):
+        n_numbers = 0
+    n_embeddings = len(sizes) + bool(n_numbers)
+    width = settings.width or int(np.clip(EMBEDDED_COLUMNS // n_embeddings // LANES * LANES, LANES, 32))
+    pairs = list(combinations(range(min(n_embeddings, MAX_DOTTED) * settings.dot_products), 2))
+    n_head, n_stacked = featuriser.linear_base.shape[1] * settings.head, n_embeddings * width + len(pairs)
+    return Embedding(
+        table=np.zeros((sum(sizes), width), np.float32),
+        first_rows=np.cumsum([0, *sizes])[:-1],
+        id_columns=id_columns,
+        bias=np.zeros((n_embeddings, width), np.float32),
+        number_weights=np.zeros((n_numbers, width), np.float32),
+        dense_columns=dense_columns,
+        dense_values=dense_values,
+        dot_pairs=np.array(pairs, np.int64).reshape(-1, 2),
+        head_weights=np.zeros((n_head, n_stacked + len(dense_columns)), np.float32),
+        head_bias=np.zeros(n_head, np.float32),
+    )
+
+
+def _dense_tables(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's codes as normal scores of their ranks; one with missing values gets a second input to flag them."""
+    columns, tables = [], []
+    for column in range(codes.shape[1]):
+        counts = np.bincount(codes[:, column], minlength=MISSING + 1)
+        known = counts[:MISSING]
+        scores = ndtri((np.cumsum(known) - known / 2 + 0.5) / (known.sum() + 1)).clip(-3, 3)
+        columns.append(column)
+        tables.append(np.append(scores, 0))
+        if counts[MISSING]:
+            columns.append(column)
+            tables.append((np.arange(MISSING + 1) == MISSING) - counts[MISSING] / len(codes))
+    return np.array(columns, np.int64), np.array(tables, np.float32).reshape(-1, MISSING + 1)

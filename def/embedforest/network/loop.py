@@ -1,0 +1,98 @@
+"""Training Deep Crossing: checks on validation rows, a learning-rate cut on each plateau, early stopping."""
+
+import copy
+import io
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from embedforest import spec, storage
+from embedforest.features.embedding import Embedding
+from embedforest.gang import Gang
+from embedforest.network.batches import Batcher, Examples
+from embedforest.network.deep_crossing import DeepCrossing
+from embedforest.network.optimiser import Stepper
+from embedforest.tasks.target import Target
+
+PLATEAU_CUT = 0.3
+MIN_GAIN = 2e-4  # a check that improves the loss by a smaller share is a plateau
+STEPS_A_CHECK = (40, 2_000)  # otherwise, half an epoch
+ROWS_A_THREAD = 1_024  # with fewer rows of a batch each, threads spend longer waiting than working
+CHECKPOINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class NetworkJob:
+    name: str
+    settings: spec.Network
+    target: Target
+    layout: Embedding
+    skipped: int  # see DeepCrossing
+    train: Sequence[Callable[[], Examples]]  # this worker's rows, a part at a time
+    valid: Sequence[Examples]
+    global_rows: int
+    mean_weight: float
+    seed: int
+    checkpoint: str
+
+
+def batch_size(rows: int) -> int:
+    """Rows a step over all workers: 256 at 50,000 rows, growing with the square root up to 8,192."""
+    return 1 << min(max(round(math.log2(max(rows, 1)) / 2), 6), 13)
+
+
+def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]:
+    """The model at its best check, and the validation loss at each check, starting before the first step."""
+    settings = job.settings
+    torch.manual_seed(job.seed)
+    model = DeepCrossing(job.layout, settings.residual_units, job.target.n_outputs, settings.dropout, job.skipped)
+    model.to("cuda" if settings.gpu else "cpu")
+    stepper = Stepper(model, settings, job.target.task, gang.size, job.mean_weight)
+    batcher = Batcher(job.layout, whole_groups=job.target.task == "ranking")
+    global_batch = settings.batch_size or batch_size(job.global_rows)
+    torch.set_num_threads(min(gang.threads, max(global_batch // gang.size // ROWS_A_THREAD, 1)))
+    steps = min(max(job.global_rows // global_batch // 2, STEPS_A_CHECK[0]), STEPS_A_CHECK[1])
+    max_checks = math.ceil(settings.epochs * job.global_rows / (steps * global_batch))
+
+    def validation_loss() -> float:
+        """Of the head, if there is one, since that is what the forest builds on."""
+        model.eval()
+        with torch.no_grad():
+            total = sum(float(stepper.losses(b)[0][-1]) for part in job.valid for b in batcher.once(part, 4_096))
+        model.train()
+        total, weight = gang.sum(total, sum(float(part.truth.weights.sum()) for part in job.valid))
+        return float(total / max(weight, 1e-300))
+
+    if gang.gather(storage.exists(job.checkpoint))[0]:
+        with storage.reading(job.checkpoint) as file:
+            state: dict[str, Any] = torch.load(io.BytesIO(file.read()), model.table.device, weights_only=True)
+        stepper.load_state_dict(copy.deepcopy(state["best"]))
+    else:
+        state = {"best": copy.deepcopy(stepper.state_dict()), "curve": [validation_loss()], "plateaus": 0}
+    curve, saved_at = state["curve"], time.monotonic()
+    torch.manual_seed(job.seed * gang.size + gang.rank + len(curve))
+    batches = batcher.endless(job.train, max(global_batch // gang.size, 1), [job.seed, gang.rank, len(curve)])
+    while len(curve) <= max_checks and state["plateaus"] < settings.patience:
+        stepper.rate = PLATEAU_CUT ** state["plateaus"]
+        # The end isn't known, so time left counts to the earliest check that could be the last.
+        last_check = min(len(curve) - 1 + settings.patience - state["plateaus"], max_checks)
+        for step, batch in enumerate(islice(batches, steps), (len(curve) - 1) * steps + 1):
+            stepper.step(batch)
+            gang.report(job.name, step * global_batch, last_check * steps * global_batch)
+        loss, best = validation_loss(), min(curve)
+        curve.append(loss if math.isfinite(loss) else 10 * best)
+        state["plateaus"] += not loss < best * (1 - MIN_GAIN)
+        if loss < best:
+            state["best"] = copy.deepcopy(stepper.state_dict())
+        else:
+            stepper.load_state_dict(copy.deepcopy(state["best"]))
+        if gang.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+            with storage.writing(job.checkpoint) as file:
+                torch.save(state, file)
+            saved_at = time.monotonic()
+    return model, curve

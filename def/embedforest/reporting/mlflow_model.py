@@ -1,0 +1,22 @@
+"""The MLflow `python_function` model. MLflow stores this file's source and runs it on load."""
+
+from typing import Any
+
+from mlflow.models import set_model
+from mlflow.pyfunc.model import PythonModel
+
+import embedforest
+from embedforest.serving.registry import MODEL_ARTIFACT
+
+
+class EmbedForestModel(PythonModel):
+    _skip_type_hint_validation = True
+
+    def load_context(self, context: Any) -> None:
+        self.model = embedforest.load(context.artifacts[MODEL_ARTIFACT])
+
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        return self.model.predict(model_input)
+
+
+set_model(EmbedForestModel())

@@ -1,0 +1,57 @@
+"""The report's tables, as rows for MLflow and as text for the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+Row = dict[str, Any]
+HEADLINE_METRICS = ("auc", "accuracy", "rmse", "ndcg_at_10")
+
+
+def model_rows(report: Mapping[str, Any]) -> list[Row]:
+    rows = []
+    for name, model in report["models"].items():
+        low, high = model["relative_loss_interval"]
+        rows.append(
+            {
+                "model": name + " *" * (name == report["served"]),
+                report["loss"]: model["loss"],
+                "relative": model["relative_loss"],
+                "95% interval": f"{low:.2f}-{high:.2f}",
+                **{metric: model[metric] for metric in HEADLINE_METRICS if metric in model},
+                "trees": model["trees"],
+                "µs, one row": model["latency"]["one_row_p50_us"],
+                "µs, batch": model["latency"]["batch_us"],
+            }
+        )
+    return rows
+
+
+def _cell(title: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    if title.startswith(("µs", "relative")) or title.endswith("_us"):
+        return f"{value:,.2f}"
+    return f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.4f}"
+
+
+def print_table(rows: Sequence[Row], caption: str = "") -> None:
+    """To standard output, never wrapped or cut."""
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left", pad_edge=False)
+    for title in titles:
+        table.add_column(title, justify="left" if isinstance(rows[0].get(title), str) else "right")
+    for row in rows:
+        table.add_row(*(_cell(title, row.get(title, "")) for title in titles))
+    Console(markup=False, highlight=False, emoji=False, width=240).print(table)
+
+
+def print_report(report: Mapping[str, Any]) -> None:
+    rows = report["rows"]
+    print_table(
+        model_rows(report),
+        f"* served. Losses on {rows['test']:,} test rows; deep_crossing = 100. Latency a row on one core.",
+    )

@@ -1,0 +1,47 @@
+"""Deep Crossing served with our featuriser and NumPy: the baseline for loss and latency."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from embedforest.features.embedding import Embedding, dense_inputs, embed
+from embedforest.features.featuriser import Encoded
+from embedforest.features.rows import Rows
+from embedforest.serving.model import Scorer
+
+
+class DeepLayers(NamedTuple):
+    """Each residual unit's two layers, then the scoring layer; weights are (inputs, outputs)."""
+
+    weights: list[np.ndarray]
+    biases: list[np.ndarray]
+
+    def __call__(self, stack: np.ndarray) -> np.ndarray:
+        for at in range(0, len(self.weights) - 1, 2):
+            inner = stack @ self.weights[at]
+            inner += self.biases[at]
+            outer = np.maximum(inner, 0, out=inner) @ self.weights[at + 1]
+            outer += self.biases[at + 1]
+            stack = np.add(outer, stack, out=outer)
+        return stack @ self.weights[-1] + self.biases[-1]
+
+
+@dataclass(frozen=True, repr=False)
+class Baseline(Scorer):
+    embedding: Embedding
+    layers: DeepLayers
+
+    def stacking_vector(self, encoded: Encoded) -> np.ndarray:
+        layer = self.embedding
+        dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
+        n_learned = layer.bias.size + len(layer.dot_pairs)
+        learned = embed(layer, encoded.tokens, encoded.ids, dense, encoded.linear)[:, :n_learned]
+        n_dense = len(self.layers.weights[0]) - n_learned
+        return np.hstack([learned, dense[:, dense.shape[1] - n_dense :]]) if n_dense else learned
+
+    def score_encoded(self, encoded: Encoded) -> np.ndarray:
+        return encoded.linear + self.layers(self.stacking_vector(encoded))
+
+    def raw_scores(self, rows: Rows) -> np.ndarray:
+        return self.score_encoded(self.featuriser.encode(rows)).astype(np.float64)

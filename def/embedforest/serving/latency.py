@@ -1,0 +1,45 @@
+"""Timing a scorer on this machine, from raw rows to predictions."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from embedforest.serving.model import BLOCK_ROWS, Model, Scorer
+
+SINGLE_ROWS = 500
+REPEATS = 3
+
+
+def each_call_us(function: Callable[[Any], object], arguments: Sequence[Any]) -> np.ndarray:
+    """Microseconds for each call, after one call to warm up."""
+    function(arguments[0])
+    times = np.empty(len(arguments))
+    for call, argument in enumerate(arguments):
+        start = time.perf_counter_ns()
+        function(argument)
+        times[call] = time.perf_counter_ns() - start
+    return times / 1_000
+
+
+def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[str, float]:
+    """Microseconds a row: one row at a time, the whole table at once, and for a forest the batch's T1 and T2."""
+    single = each_call_us(scorer.predict_one, table.select(scorer.columns).slice(0, SINGLE_ROWS).to_pylist())
+    batch = each_call_us(lambda rows: scorer.predict(rows, threads=threads), [table] * REPEATS).min()
+    latency = {
+        "one_row_p50_us": float(np.median(single)),
+        "one_row_p99_us": float(np.quantile(single, 0.99)),
+        "batch_us": float(batch / table.num_rows),
+    }
+    if isinstance(scorer, Model) and threads == 1:
+        block = table.slice(0, BLOCK_ROWS)
+
+        def stack(rows: pa.Table) -> np.ndarray:
+            return scorer.stacking_vector(scorer.featuriser.inputs.pack(rows))[0]
+
+        latency["embedding_us"] = float(each_call_us(stack, [block] * REPEATS).min() / block.num_rows)
+        forest = each_call_us(scorer.forest.predict_codes, [stack(block)] * REPEATS)
+        latency["forest_us"] = float(forest.min() / block.num_rows)
+    return latency

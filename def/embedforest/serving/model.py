@@ -1,0 +1,103 @@
+"""A trained model: raw rows in, predictions out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from embedforest.errors import InputError
+from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding, embed_encoded
+from embedforest.features.featuriser import Featuriser
+from embedforest.features.quantising import quantise_affine
+from embedforest.features.rows import Rows
+from embedforest.tables.columns import as_table
+from embedforest.tasks.target import Target
+from embedforest.trees import Forest
+
+CHUNK_ROWS = 8_192  # converted from Arrow at a time, and the unit that threads share out
+BLOCK_ROWS = 1_024  # taken through the kernels at a time, so that intermediate arrays stay in cache
+
+
+@dataclass(frozen=True, repr=False)
+class Scorer(ABC):
+    """Anything that scores raw rows. Safe to call from several threads."""
+
+    target: Target
+    featuriser: Featuriser
+
+    @abstractmethod
+    def raw_scores(self, rows: Rows) -> np.ndarray: ...
+
+    @property
+    def columns(self) -> list[str]:
+        """The input columns that scoring needs."""
+        return self.featuriser.inputs.columns
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes in the order of `predict`'s columns; for a binary task, the negative and then the positive."""
+        return self.target.classes
+
+    def predict(self, table: Any, *, shared: Mapping[str, Any] | None = None, threads: int = 1) -> np.ndarray:
+        """Predictions for an Arrow, pandas or Polars table: (rows, classes) for multiclass, else one a row.
+
+        `shared` gives the columns that have one value for all rows, such as the query of an auction. Their texts are
+        split and embedded once a block, not once a row.
+        """
+        if threads < 1:
+            raise InputError(f"threads must be at least 1, not {threads}.")
+        table = as_table(table, [name for name in self.columns if name not in (shared or ())])
+        raw = np.empty((table.num_rows, self.target.n_outputs))
+        size = min(CHUNK_ROWS, max(-(-len(raw) // threads), BLOCK_ROWS))
+
+        def score(start: int) -> None:
+            rows = self.featuriser.inputs.pack(table.slice(start, size), shared)
+            for at in range(0, rows.size, BLOCK_ROWS):
+                block = rows.take(slice(at, at + BLOCK_ROWS))
+                raw[start + at : start + at + block.size] = self.raw_scores(block)
+
+        starts = range(0, len(raw), size)
+        if threads == 1 or len(starts) == 1:
+            for start in starts:
+                score(start)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(score, starts))
+        return self.target.predictions(raw)
+
+    def predict_one(self, row: Mapping[str, Any]) -> Any:
+        """The prediction for one row: a float, or an array of class probabilities. None is a missing value."""
+        return self.target.prediction(self.raw_scores(self.featuriser.inputs.pack_one(row)))
+
+
+@dataclass(frozen=True, repr=False)
+class Model(Scorer):
+    """The raw score is the forest's, plus the scores that its trees were boosted from: the linear score and the head."""
+
+    embedding: Embedding | None
+    embedding_scale: np.ndarray  # float32 (2, embedded columns): see `affine_scale`
+    forest: Forest
+    linear_weight: float
+    head_weight: float
+
+    def stacking_vector(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' codes, plain columns first, and the score that the forest adds to. This is the paper's T1."""
+        encoded = self.featuriser.encode(rows, spare_columns=self.embedding_scale.shape[1])
+        offset = encoded.linear * self.linear_weight
+        if self.embedding is not None:
+            values = embed_encoded(self.embedding, encoded)
+            quantise_affine(values, self.embedding_scale, EMBEDDING_LEVELS, encoded.codes, self.featuriser.n_columns)
+            if self.head_weight:
+                offset += values[:, -offset.shape[1] :] * self.head_weight
+        return encoded.codes, offset
+
+    def raw_scores(self, rows: Rows) -> np.ndarray:
+        codes, offset = self.stacking_vector(rows)
+        return self.forest.predict_codes(codes) + offset
+
+    def __repr__(self) -> str:
+        return f"Model({self.target.task}, {len(self.columns)} input columns, {self.forest.n_trees} trees)"

@@ -1,0 +1,133 @@
+"""A model on disk: `model.json`, and NumPy arrays named after their checksums. `docs/model-format.md` has the layout.
+
+The kernels don't check bounds, so loading verifies every checksum, type, shape and index.
+"""
+
+import dataclasses
+import hashlib
+import io
+import json
+import math
+import os
+import re
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from embedforest import storage
+from embedforest.errors import InputError
+from embedforest.features.embedding import Embedding
+from embedforest.features.featuriser import Featuriser
+from embedforest.features.rows import Inputs
+from embedforest.serving.model import Model
+from embedforest.serving.validation import check_model
+from embedforest.storage import Arrays
+from embedforest.tasks.target import Target
+from embedforest.trees import Forest
+
+FORMAT_VERSION = 1
+MLFLOW_SCHEMES = ("models:/", "runs:/")
+_ARRAY_FILE = re.compile(r"\w+\.\w+\.(?P<checksum>[0-9a-f]{32})\.npy")
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _settings_checksum(settings: dict[str, Any]) -> str:
+    return _checksum(json.dumps(settings, sort_keys=True).encode())
+
+
+def save_model(model: Model, folder: str) -> None:
+    """Replace the model in `folder`. The new arrays land beside the old ones, and `model.json` then switches over."""
+    parts = {
+        "featuriser": model.featuriser.to_arrays(),
+        "embedding": {**model.embedding._asdict(), "scale": model.embedding_scale} if model.embedding else {},
+        "forest": model.forest.to_arrays(),
+    }
+    files = []
+    for part, arrays in parts.items():
+        for name, array in arrays.items():
+            content = io.BytesIO()
+            np.save(content, np.asarray(array, order="C"), allow_pickle=False)
+            files.append(f"{part}.{name}.{_checksum(content.getbuffer())}.npy")
+            with storage.writing(f"{folder}/{files[-1]}") as file:
+                file.write(content.getbuffer())
+    settings = {
+        "format_version": FORMAT_VERSION,
+        "target": dataclasses.asdict(model.target),
+        "inputs": dataclasses.asdict(model.featuriser.inputs),
+        "linear_weight": model.linear_weight,
+        "head_weight": model.head_weight,
+        "arrays": files,
+    }
+    storage.write_json(f"{folder}/model.json", settings | {"checksum": _settings_checksum(settings)})
+    fs, path = storage.locate(folder)
+    for name in {os.path.basename(found) for found in fs.ls(path, detail=False)} - set(files):
+        if _ARRAY_FILE.fullmatch(name):
+            storage.remove(f"{folder}/{name}")
+
+
+def load(location: str | os.PathLike[str]) -> Model:
+    """The model at a path, an `s3://` URL or an MLflow URI such as `models:/name@alias`."""
+    if os.fspath(location).startswith(MLFLOW_SCHEMES):
+        from embedforest.serving.registry import download
+
+        with tempfile.TemporaryDirectory() as scratch:
+            return _load(download(os.fspath(location), scratch), mapped=False)
+    folder = storage.absolute(location)
+    return _load(folder, mapped=storage.is_local(folder))
+
+
+def _load(folder: str, mapped: bool) -> Model:
+    if not storage.exists(f"{folder}/model.json"):
+        hint = f" Did you mean {folder}/model?" if storage.exists(f"{folder}/model/model.json") else ""
+        raise InputError(f"There is no model at {folder}: it has no model.json.{hint}")
+    try:
+        settings = storage.read_json(f"{folder}/model.json")
+        if (version := settings["format_version"]) == FORMAT_VERSION:
+            return _assemble(folder, settings, mapped)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"The model at {folder} is damaged ({cause}). Copy it again, or retrain.") from None
+    raise InputError(
+        f"The model at {folder} has format version {version}, but this embedforest reads version {FORMAT_VERSION}. "
+        "Upgrade embedforest."
+    )
+
+
+def _assemble(folder: str, settings: dict[str, Any], mapped: bool) -> Model:
+    if settings.pop("checksum") != _settings_checksum(settings):
+        raise InputError("model.json doesn't match its checksum")
+    parts: dict[str, Arrays] = {"featuriser": {}, "embedding": {}, "forest": {}}
+    for name in settings["arrays"]:
+        part, key = name.split(".")[:2]
+        parts[part][key] = _read_array(folder, name, mapped)
+    scale = parts["embedding"].pop("scale", np.empty((2, 0), np.float32))
+    weights = float(settings["linear_weight"]), float(settings["head_weight"])
+    if not all(map(math.isfinite, weights)):
+        raise InputError("a weight is not finite")
+    model = Model(
+        Target(**settings["target"]),
+        Featuriser(Inputs(**settings["inputs"]), **parts["featuriser"]),
+        Embedding(**parts["embedding"]) if parts["embedding"] else None,
+        scale,
+        Forest.from_arrays(parts["forest"]),
+        *weights,
+    )
+    check_model(model)
+    return model
+
+
+def _read_array(folder: str, name: str, mapped: bool) -> np.ndarray:
+    """Mapped arrays are copy-on-write: processes share their pages, and kernels see the type that training used."""
+    if not (match := _ARRAY_FILE.fullmatch(name)):
+        raise InputError(f"{name!r} is not an array's name")
+    with storage.reading(f"{folder}/{name}") as file:
+        content = file.read()
+    if _checksum(content) != match["checksum"]:
+        raise InputError(f"{name} doesn't match its checksum")
+    if mapped and len(content) > 1 << 20:
+        return np.asarray(np.load(f"{folder}/{name}", mmap_mode="c"))
+    return np.load(io.BytesIO(content))

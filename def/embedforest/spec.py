@@ -1,0 +1,217 @@
+"""The typed pipeline file. `docs/pipeline.md` describes every setting."""
+
+import difflib
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from embedforest import storage
+from embedforest.errors import InputError
+
+MAX_COLUMNS = 4_000
+KINDS = ("text", "category", "numeric", "timestamp")
+
+Engine = Literal["lightgbm", "xgboost"]
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(gt=0, lt=0.5)]
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Names = Annotated[list[str], _OneOrMore]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), cls.model_fields, 1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(cls.model_fields)}."
+                raise ValueError(f"unknown setting {key!r}. {hint}")
+        return {} if given is None else given
+
+
+class Data(Section):
+    train: str
+    valid: str | None = None
+    test: str | None = None
+    label: str
+    positive: Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, bool) else v)] = None
+    weight: str | None = None
+    impressions: str | None = None
+    group: str | None = None
+    time: str | None = None
+    segment: str | None = None
+    label_delay: Annotated[timedelta, Field(ge=timedelta(0))] = timedelta(0)
+    negative_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    valid_share: Share = 0.1
+    test_share: Share = 0.1
+    shard_rows: Count | None = None
+
+    @property
+    def sources(self) -> dict[str, str]:
+        given = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {split: url for split, url in given.items() if url is not None}
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns with a role other than feature."""
+        roles = (self.label, self.weight, self.impressions, self.group, self.time, self.segment)
+        return [name for name in roles if name is not None]
+
+
+class Features(Section):
+    text: Names = []
+    category: Names = []
+    numeric: Names = []
+    timestamp: Names = []
+    grams: Annotated[int, Field(ge=16, le=1 << 22)] = 49_292
+    top_ids: Count = 10_000
+    counting: bool = True
+    combinations: Annotated[int, Field(ge=0, le=64)] = 24
+    max_keys: Annotated[int, Field(ge=1, le=1 << 28)] = 4_000_000
+    overlap: bool = True
+    linear_score: bool = True
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for kind in KINDS for name in getattr(self, kind)]
+
+
+class Network(Section):
+    workers: Count = 1
+    gpu: bool = False
+    width: Annotated[int, Field(ge=8, le=1_024, multiple_of=8)] | None = None
+    residual_units: list[Count] = [128, 64]
+    dot_products: bool = True
+    head: bool = True
+    numbers: Literal["stacked", "embedded", "both"] | None = None
+    batch_size: Count | None = None
+    learning_rate: Annotated[float, Field(gt=0)] = 0.002
+    embedding_rate: Annotated[float, Field(gt=0)] = 0.05
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    epochs: Count = 30
+    patience: Count = 3
+
+
+class Forest(Section):
+    engine: Annotated[list[Engine], _OneOrMore, Field(min_length=1)] = ["lightgbm"]
+    workers: Count = 1
+    rows: Literal["held_out", "all"] = "held_out"
+    held_out_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    rounds: Count = 2_000
+    patience: Count = 40
+    lightgbm: dict[str, Any] = {}
+    xgboost: dict[str, Any] = {}
+
+
+class Refine(Section):
+    enabled: bool = False
+
+    @model_validator(mode="after")
+    def _off(self) -> Self:
+        if self.enabled:
+            raise ValueError("this version has no third step. Set enabled: false.")
+        return self
+
+
+class Serving(Section):
+    budget_us: Annotated[float, Field(gt=0)] | None = None
+    match_network: bool = False
+
+
+class Pipeline(Section):
+    name: Annotated[str, Field(min_length=1, max_length=200)] = "embedforest"
+    task: Literal["binary", "regression", "multiclass", "ranking"] = "binary"
+    seed: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
+    data: Data
+    features: Features = Features()
+    network: Network = Network()
+    forest: Forest = Forest()
+    refine: Refine = Refine()
+    serving: Serving = Serving()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        data, features = self.data, self.features
+        if data.label in features.columns:
+            raise ValueError(f"the label {data.label!r} is also listed under features. Remove it there.")
+        if len(features.columns) > MAX_COLUMNS:
+            raise ValueError(f"features lists {len(features.columns):,} columns; the limit is {MAX_COLUMNS:,}.")
+        for kind in KINDS:
+            for name, times in Counter(getattr(features, kind)).items():
+                if times > 1:
+                    raise ValueError(f"features.{kind} lists {name!r} {times} times.")
+        if self.task == "ranking" and data.group is None:
+            raise ValueError("task: ranking needs data.group, the column that says which rows compete.")
+        if self.task != "binary" and (data.impressions or data.positive or data.negative_rate < 1):
+            raise ValueError("data.impressions, data.positive and data.negative_rate need task: binary.")
+        if data.label_delay and data.time is None:
+            raise ValueError("data.label_delay needs data.time.")
+        return self
+
+
+def load_pipeline(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()) -> Pipeline:
+    """A checked pipeline from a file or a mapping, after overrides such as "forest.workers=3".
+
+    Paths in a file are relative to the file; all others to the current folder.
+    """
+    if isinstance(source, Mapping):
+        where, settings = "The pipeline", _with_absolute_paths(source, ".")
+    else:
+        where, url = os.fspath(source), storage.absolute(source)
+        try:
+            with storage.reading(url) as file:
+                settings = yaml.load(file.read(), _Loader)
+        except (OSError, yaml.YAMLError) as error:
+            raise InputError(f"Can't read the pipeline file {where}: {error}") from None
+        if not isinstance(settings, dict):
+            raise InputError(f"{where} should be a YAML mapping with at least data.train and data.label.")
+        settings = _with_absolute_paths(settings, os.path.dirname(url))
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as forest.workers=2, not {override!r}.")
+        try:
+            settings = _with_setting(settings, key.split("."), yaml.safe_load(text))
+        except yaml.YAMLError as error:
+            raise InputError(f"The value in --set {override} is not YAML: {error}") from None
+    try:
+        return Pipeline.model_validate(_with_absolute_paths(settings, "."))
+    except ValidationError as error:
+        problems = [
+            ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
+            for e in error.errors()
+        ]
+        raise InputError(f"{where} is not valid:\n  " + "\n  ".join(problems)) from None
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would silently keep only the last of two sections with one name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, times in Counter(str(key.value) for key, _ in node.value).items():
+            if times > 1:
+                raise yaml.YAMLError(f"the key {key!r} appears {times} times in one section")
+        return super().construct_mapping(node, deep)
+
+
+def _with_setting(section: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    section = section if isinstance(section, Mapping) else {}
+    return {**section, keys[0]: _with_setting(section.get(keys[0]), keys[1:], value)}
+
+
+def _with_absolute_paths(settings: Mapping[str, Any], folder: str) -> Mapping[str, Any]:
+    data = settings.get("data")
+    for split in ("train", "valid", "test"):
+        if isinstance(data, Mapping) and isinstance(data.get(split), str | os.PathLike):
+            settings = _with_setting(settings, ["data", split], storage.absolute(data[split], folder))
+    return settings

@@ -1,0 +1,26 @@
+"""A model's latency on this machine, by thread count (the paper's figure 3)."""
+
+import platform
+
+from embedforest.reporting.tables import print_table
+from embedforest.reporting.tracking import log_table, mlflow_run
+from embedforest.serving.latency import measure_latency
+from embedforest.serving.saved import load
+from embedforest.stages.executor import local_cores
+from embedforest.tables.sources import check_columns, find_files, first_rows
+
+EXPERIMENT = "embedforest-benchmarks"
+
+
+def benchmark_model(location: str, source: str, rows: int) -> None:
+    model, files, cores = load(location), find_files(source), local_cores()
+    check_columns(files, model.columns)
+    table = first_rows(files, model.columns, rows)
+    counts = sorted({cores, *(1 << power for power in range(cores.bit_length()))})
+    results = [{"threads": threads} | measure_latency(model, table, threads) for threads in counts]
+    print_table(results, f"µs a row over {table.num_rows:,} rows. embedding_us is T1 and forest_us is T2, in batch.")
+    with mlflow_run(EXPERIMENT) as mlflow:
+        mlflow.log_params({"model": location, "data": source, "rows": table.num_rows, "machine": platform.machine()})
+        for threads, result in zip(counts, results, strict=True):
+            mlflow.log_metrics(result, step=threads)
+        log_table(mlflow, results, "latency.json")

@@ -1,0 +1,83 @@
+"""A batch of the user's rows as the canonical columns that every later stage reads."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedforest.errors import InputError
+from embedforest.features.rows import Inputs, rows_of
+from embedforest.features.text import mix, tokenise
+from embedforest.spec import Pipeline
+from embedforest.stages.parts import field_name, table_of
+from embedforest.tables.columns import as_numbers, as_seconds, as_strings
+
+MAX_GRADE = 30
+
+
+def _refuse(wrong: np.ndarray, column: str, cause: str) -> None:
+    if wrong.any():
+        raise InputError(
+            f"Column {column!r} {cause} ({wrong.sum():,} of {len(wrong):,} rows read). Correct or drop them."
+        )
+
+
+def _amounts(table: pa.Table, column: str | None) -> np.ndarray:
+    if column is None:
+        return np.ones(table.num_rows)
+    values = as_numbers(table[column], column)
+    _refuse(~(np.isfinite(values) & (values >= 0)), column, "must be 0 or more, but is negative, missing or infinite")
+    return values
+
+
+def _labels(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
+    """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
+    data = pipeline.data
+    if pipeline.task in ("binary", "multiclass") and data.impressions is None:
+        words = pc.utf8_trim_whitespace(as_strings(table[data.label], data.label))
+        return words, pc.not_equal(words, "").to_numpy(zero_copy_only=False)
+    labels = as_numbers(table[data.label], data.label)
+    known = ~np.isnan(labels)
+    _refuse(np.isinf(labels), data.label, "has infinite labels")
+    if pipeline.task == "ranking":
+        wrong = known & ~np.isin(labels, np.arange(MAX_GRADE + 1))
+        _refuse(wrong, data.label, f"must hold whole grades from 0 to {MAX_GRADE} for ranking, but has others")
+    if data.impressions is not None:
+        impressions = np.zeros(len(labels))
+        impressions[known] = _amounts(table.filter(known), data.impressions)
+        _refuse((labels < 0) | (labels > impressions), data.label, f"is below 0 or above {data.impressions!r}")
+        known &= impressions > 0
+        labels = labels / np.where(known, impressions, 1)
+    return labels, known
+
+
+def canonical_rows(pipeline: Pipeline, inputs: Inputs, table: pa.Table, rng: np.random.Generator) -> pa.Table:
+    """The labelled rows. `row` is a random hash; `group` is a hash of the group, or `row` for a row without one."""
+    data = pipeline.data
+    labels, known = _labels(pipeline, table)
+    if not known.all():
+        table, labels = table.filter(known), pa.array(labels).filter(known)
+    groups = row_hashes = rng.integers(1 << 64, size=table.num_rows, dtype=np.uint64)
+    if data.group is not None:
+        names = as_strings(table[data.group], data.group)
+        packed = rows_of([names], np.empty((len(names), 0), np.float32))
+        hashes = mix(tokenise(packed.data, packed.spans, 0, 0, 1).whole.ravel(), np.uint64(pipeline.seed))
+        groups = np.where(pc.equal(names, "").to_numpy(zero_copy_only=False), row_hashes, hashes)
+    times = np.zeros(table.num_rows)
+    if data.time is not None:
+        times = as_seconds(table[data.time], data.time)
+        _refuse(~np.isfinite(times), data.time, "orders the rows, but is missing in some")
+    return table_of(
+        {
+            **{field_name(field): inputs.strings(table[name], field) for field, name in enumerate(inputs.fields)},
+            "numbers": inputs.numbers({name: table[name] for name in inputs.columns}, table.num_rows),
+            "label": labels,
+            "weight": _amounts(table, data.weight),
+            "impressions": _amounts(table, data.impressions),
+            "row": row_hashes,
+            "group": groups,
+            "time": times,
+            **({"segment": as_strings(table[data.segment], data.segment)} if data.segment else {}),
+        }
+    )

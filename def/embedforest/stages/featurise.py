@@ -1,0 +1,68 @@
+"""Stage 3: write every row's plain columns as byte codes, and give each training row its role.
+
+A `fit` row trains the embeddings. A `held_out` row doesn't, so the forest can judge the embeddings on it.
+"""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from embedforest.features.featuriser import Encoded, Featuriser
+from embedforest.features.slots import Slots, uniform
+from embedforest.reporting.progress import Report
+from embedforest.stages.fit_features import featuriser_of, read_shard
+from embedforest.stages.parts import TRUTH, Part, field_name, matrix_of, packed_rows, parts_of, table_of, write_part
+from embedforest.stages.prepare import SPLITS
+from embedforest.stages.run import Manifest, Run, Stage
+
+KINDS = ("fit", "held_out", "valid", "test")
+
+
+def _held_out(units: np.ndarray, share: float, local_units: bool) -> np.ndarray:
+    """Units that lie within one shard are ranked there, so that even a tiny log has rows of both roles."""
+    draws = uniform(units, 2)
+    return draws <= (np.quantile(draws, share, method="lower") if local_units and share else share)
+
+
+def _featurise(features: Stage, folder: str, share: float, ranking: bool, job: tuple[str, int, Part]) -> dict[str, int]:
+    split, number, part = job
+    featuriser, slots, table = featuriser_of(features), Slots(**features.manifest["slots"]), part.read()
+    shard = read_shard(featuriser.inputs, slots, part)
+    blocks = [featuriser.encode(block.rows, block.slots if split == "train" else None)[1:] for block in shard.blocks()]
+    ids, codes, linear = map(np.concatenate, zip(*blocks, strict=True))
+    kept = [*map(field_name, range(featuriser.inputs.n_bags)), *TRUTH, "segment"]
+    columns = {name: table[name] for name in kept if name in table.column_names}
+    table = table_of(columns | {"ids": ids, "codes": codes, "linear": linear})
+    if split != "train":
+        return {split: write_part(folder, split, number, table)}
+    held = _held_out(shard.truth.groups if ranking else shard.units, share, ranking or slots.field is None)
+    roles = {"fit": ~held, "held_out": held}
+    return {role: write_part(folder, role, number, table.filter(rows)) for role, rows in roles.items()}
+
+
+def featurise(run: Run, prepared: Stage, features: Stage) -> Stage:
+    forest = run.pipeline.forest
+    share = forest.held_out_share if forest.rows == "held_out" else 0.0
+
+    def work(folder: str, report: Report) -> Manifest:
+        jobs = [(split, n, part) for split in SPLITS for n, part in enumerate(parts_of(prepared, split))]
+        sizes = {kind: [0] * len(prepared.manifest["parts"]["train"]) for kind in KINDS}
+        write = partial(_featurise, features, folder, share, run.pipeline.task == "ranking")
+        written = run.map("featurise", write, jobs, [part.rows for *_, part in jobs], report)
+        for (_, number, _), rows in zip(jobs, written, strict=True):
+            for kind, count in rows.items():
+                sizes[kind][number] = count
+        return {"parts": sizes}
+
+    return run.stage("featurise", [features, share], work)
+
+
+def encoded_of(featuriser: Featuriser, table: pa.Table) -> Encoded:
+    """A featurised part as it was encoded. Grams are cheaper to make again than to store."""
+    return Encoded(
+        featuriser.tokenise(packed_rows(table, featuriser.inputs.n_bags)),
+        matrix_of(table, "ids", np.int32),
+        matrix_of(table, "codes", np.uint8),
+        matrix_of(table, "linear", np.float32),
+    )

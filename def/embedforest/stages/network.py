@@ -1,0 +1,89 @@
+"""Stage 4: train Deep Crossing, once for the embeddings and once, on every training row, as the baseline."""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from embedforest import spec, storage
+from embedforest.errors import InputError
+from embedforest.features.embedding import Embedding
+from embedforest.gang import Gang
+from embedforest.reporting.progress import Report
+from embedforest.serving.baseline import DeepLayers
+from embedforest.stages.featurise import encoded_of
+from embedforest.stages.fit_features import cached_arrays, featuriser_of
+from embedforest.stages.parts import MAX_STOPPING_ROWS, Part, matrix_of, parts_of, share, total_rows, truth_of
+from embedforest.stages.prepare import target_of
+from embedforest.stages.run import Manifest, Run, Stage
+
+EMBEDDINGS, BASELINE = "embeddings", "deep_crossing"
+CACHED_ROWS = 1_000_000  # a worker with no more rows than this keeps them in memory between epochs
+
+
+def _train(
+    pipeline: spec.Pipeline, prepared: Stage, features: Stage, featurised: Stage, folder: str, gang: Gang
+) -> Manifest:
+    from embedforest.network.batches import Examples
+    from embedforest.network.layout import plan_embedding
+    from embedforest.network.loop import NetworkJob, fit_network
+
+    featuriser, everything = featuriser_of(features), parts_of(featurised, "fit", "held_out")
+    plans = {EMBEDDINGS: (pipeline.network, parts_of(featurised, "fit"))}
+    if pipeline.forest.rows == "held_out" or pipeline.network.head:
+        plans[BASELINE] = (pipeline.network.model_copy(update={"head": False}), everything)
+
+    def examples(part: Part) -> Examples:
+        table = part.read()
+        return Examples(encoded_of(featuriser, table), truth_of(table))
+
+    sample = matrix_of(everything[0].read(), "codes", np.uint8)
+    valid = [examples(part) for part in share(parts_of(featurised, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS)]
+    manifest: Manifest = {"curves": {}}
+    for name, (settings, parts) in plans.items():
+        own = share(parts, gang.rank, gang.size)
+        if not all(gang.gather(bool(own))):
+            raise InputError(
+                f"The network has {total_rows(parts)} rows, too few (or too few groups) for {gang.size} worker(s)."
+            )
+        read: Any = cache(examples) if total_rows(own) <= CACHED_ROWS else examples
+        layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], sample)
+        job = NetworkJob(
+            name=name,
+            settings=settings,
+            target=target_of(prepared),
+            layout=layout,
+            skipped=len(layout.number_weights) * (settings.numbers == "embedded"),
+            train=[partial(read, part) for part in own],
+            valid=valid,
+            global_rows=total_rows(parts),
+            mean_weight=prepared.manifest["totals"][0] / total_rows(everything),
+            seed=pipeline.seed,
+            checkpoint=f"{folder}/checkpoints/{name}.pt",
+        )
+        model, manifest["curves"][name] = fit_network(job, gang)
+        if gang.rank == 0:
+            layer, deep = model.export()
+            numbered = {f"{kind}_{n}": array for kind, each in deep._asdict().items() for n, array in enumerate(each)}
+            storage.write_arrays(f"{folder}/{name}.npz", layer._asdict() | numbered)
+    return manifest
+
+
+def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage) -> Stage:
+    pipeline, settings = run.pipeline, run.pipeline.network
+
+    def work(folder: str, report: Report) -> Manifest:
+        train = partial(_train, pipeline, prepared, features, featurised, folder)
+        manifest = run.executor.gang(train, settings.workers, report, torch=True, gpu=settings.gpu)
+        storage.remove(f"{folder}/checkpoints")
+        return manifest
+
+    return run.stage("network", [featurised, settings.model_dump()], work)
+
+
+def network_of(network: Stage, name: str) -> tuple[Embedding, DeepLayers]:
+    """When the embeddings trained on every row and without a head, their network is the baseline too."""
+    arrays = cached_arrays(network.url(f"{name if name in network.manifest['curves'] else EMBEDDINGS}.npz"))
+    layers = range((len(arrays) - len(Embedding._fields)) // 2)
+    deep = DeepLayers(*([arrays[f"{kind}_{n}"] for n in layers] for kind in DeepLayers._fields))
+    return Embedding(*(arrays[field] for field in Embedding._fields)), deep

@@ -1,0 +1,1 @@
+"""For each task: its loss, its link and its metrics."""
