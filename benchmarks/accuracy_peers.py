@@ -31,7 +31,9 @@ def catboost_frame(frame, features):
     texts = features.get("text", [])
     columns = {name: frame[name].fillna("").astype(str) for name in texts + features.get("category", [])}
     # CatBoost splits words at spaces, and refuses a text without any, so each Chinese character becomes a word.
-    columns |= {f"{name} as text": columns[name].str.replace("([\u4e00-\u9fff])", r" \1 ", regex=True) for name in texts}
+    columns |= {
+        f"{name} as text": columns[name].str.replace("([\u4e00-\u9fff])", r" \1 ", regex=True) for name in texts
+    }
     return pd.DataFrame(columns | {name: frame[name] for name in features.get("numeric", [])})
 
 

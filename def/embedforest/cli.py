@@ -80,6 +80,20 @@ def predict(
 
 
 @app.command()
+def serve(
+    model: ModelLocation,
+    host: Annotated[str, Option(help="Any but loopback needs a bearer token in EMBEDFOREST_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65_535)] = 8000,
+    max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests are refused.")] = 16,
+    poll_seconds: Annotated[float, Option(min=0.1, help="How often to look for a new model.")] = 10,
+) -> None:
+    """Score over HTTP, following the model as its alias moves or its folder is retrained."""
+    from embedforest.serving import http
+
+    http.serve(model, host, port, os.environ.get(http.TOKEN_VARIABLE), int(max_body_mb * 1e6), poll_seconds)
+
+
+@app.command()
 def benchmark(
     model: ModelLocation,
     source: Source,

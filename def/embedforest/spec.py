@@ -95,7 +95,6 @@ class Network(Section):
     batch_size: Count | None = None
     learning_rate: Annotated[float, Field(gt=0)] = 0.002
     embedding_rate: Annotated[float, Field(gt=0)] = 0.05
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     epochs: Count = 30
     patience: Count = 3
 

@@ -1,14 +1,14 @@
 """Which combinations of columns are worth counting."""
 
 from collections.abc import Callable
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 
-MAX_SINGLES = 64  # number columns tried as keys
+MAX_SINGLES, MIN_REPEATS = 64, 8  # number columns tried as keys, and how many rows a value they need
 MAX_ATOMS = 12  # the columns that are best alone, among which pairs and triples are tried
-MIN_GAIN = 6.0  # chi-squared on two degrees of freedom: one useless candidate in twenty passes
-_BLOCK = 16  # candidates counted at a time
+MIN_GAIN = 14.0  # in chi-squared units: about what the luckiest of 300 useless candidates gains
+_BLOCK = 2  # candidates counted at a time, so that their table stays small
 
 Family = tuple[int, ...]
 
@@ -19,7 +19,7 @@ def select_families(
     targets: np.ndarray,
     weights: np.ndarray,
     n_fields: int,
-    n_numbers: int,
+    numbers: np.ndarray,
     limit: int,
 ) -> list[Family]:
     """Every field by itself, then up to `limit` more families, by forward selection on a sample.
@@ -28,7 +28,7 @@ def select_families(
     that most improves a least-squares fit of the targets, given the columns `others` and the families already taken.
     """
     chosen: list[Family] = [(field,) for field in range(n_fields)]
-    singles = [(atom,) for atom in range(n_fields + min(n_numbers, MAX_SINGLES))]
+    singles = chosen + [(n_fields + column,) for column in _repeating_columns(numbers)]
     if not limit or singles == chosen[:1] or not weights.any():
         return chosen
     root = np.sqrt(weights / weights.mean()).astype(np.float32)[:, None]
@@ -46,13 +46,19 @@ def select_families(
     target = centred(targets[:, None])
     alone = columns_of(singles)
     strength = (alone[:, 1::2].T @ target)[:, 0] / (np.linalg.norm(alone[:, 1::2], axis=0) + 1e-12)
-    atoms = sorted(np.argsort(-strength, kind="stable")[:MAX_ATOMS].tolist())
+    atoms = sorted(singles[best][0] for best in np.argsort(-strength, kind="stable")[:MAX_ATOMS])
     crosses: list[Family] = [*combinations(atoms, 2), *combinations(atoms, 3)]
     candidates = [*singles[n_fields:], *crosses]
     matrix = np.hstack([centred(others), alone, *([columns_of(crosses)] if crosses else []), target])
     first = others.shape[1] + 2 * n_fields
     picks = _forward_selection((matrix.T @ matrix).astype(np.float64), first, len(weights), limit)
     return chosen + [candidates[pick] for pick in picks]
+
+
+def _repeating_columns(numbers: np.ndarray) -> list[int]:
+    """Numbers such as prices and hours, whose exact values come up again and again."""
+    repeating = (j for j in range(numbers.shape[1]) if len(np.unique(numbers[:, j])) < len(numbers) / MIN_REPEATS)
+    return list(islice(repeating, MAX_SINGLES))
 
 
 def _forward_selection(gram: np.ndarray, first: int, n_rows: int, limit: int) -> list[int]:

@@ -94,22 +94,34 @@ def accumulate(entries: np.ndarray, slots: np.ndarray, terms: np.ndarray, sums: 
                 sums[entries[i, k], slots[i], t] += terms[i, t]
 
 
-def counting_table(sums: np.ndarray, totals: np.ndarray, visible: np.ndarray, strength: float) -> np.ndarray:
-    """The features (entries, views, 1 + targets): the count, then each rate above the prior; NaN for a key not seen.
+@kernel
+def counting_features(
+    sums: np.ndarray, totals: np.ndarray, visible: np.ndarray, strength: float, entries: np.ndarray, views: np.ndarray
+) -> np.ndarray:
+    """For each entry and its view: the count, then each rate above the prior; NaN for a key that the view never saw.
 
     `totals` (slots, terms) sums every row; `visible` (views, slots) says which slots each view reads. Counts are
     scaled up to the whole log, and rates shrink as if `strength` more rows had the view's own prior.
     """
-    table = np.full((len(sums), len(visible), sums.shape[2]), np.nan, np.float32)
-    for view, slots in enumerate(visible):
-        total = slots @ totals
-        if total[0] > 0:
-            seen = np.einsum("est,s->et", sums, slots.astype(sums.dtype))
-            table[:, view, 0] = seen[:, 0] * (totals[:, 0].sum() / total[0])
-            table[:, view, 1:] = (seen[:, 1:] - seen[:, :1] * (total[1:] / total[0])) / (seen[:, :1] + strength)
-            table[seen[:, 0] == 0, view] = np.nan
-    table[0] = np.nan
-    return table
+    n_slots, n_terms = totals.shape
+    view_totals = np.zeros((len(visible), n_terms))
+    for view in range(len(visible)):
+        for slot in range(n_slots):
+            for t in range(n_terms):
+                view_totals[view, t] += visible[view, slot] * totals[slot, t]
+    features = np.empty((len(entries), n_terms), np.float32)
+    for i in range(len(entries)):
+        entry, view, count = entries[i], views[i], 0.0
+        for t in range(n_terms):
+            seen = 0.0
+            for slot in range(n_slots):
+                seen += visible[view, slot] * sums[entry, slot, t]
+            if t == 0:
+                count = seen if entry and seen else np.nan
+                features[i, 0] = count * view_totals[-1, 0] / view_totals[view, 0]
+            else:
+                features[i, t] = (seen - count * view_totals[view, t] / view_totals[view, 0]) / (count + strength)
+    return features
 
 
 @kernel

@@ -9,6 +9,7 @@ from embedforest.features.text import GRAM_BEGIN, GRAM_END, Tokens
 from embedforest.features.vectors import dot, sum_rows
 from embedforest.jit import kernel
 
+START_BIAS = 0.25  # where every embedding starts, and what dot products are centred on
 EMBEDDING_LEVELS = 64  # finer codes only slow the forest down
 
 
@@ -42,8 +43,8 @@ def dense_inputs(codes: np.ndarray, columns: np.ndarray, values: np.ndarray) -> 
 
 
 @kernel
-def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray, offset: np.ndarray) -> np.ndarray:
-    """Rows of [embeddings, dot products, head]; the head adds its linear layer to `offset`.
+def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray) -> np.ndarray:
+    """Rows of [embeddings, dot products, head]; the head is a linear layer over the rest and `dense`.
 
     A bag's embedding is ReLU(bias + the sum of its grams' rows / sqrt(grams)). Sums run in registers, a vector of
     outputs at a time, in one fixed order. A bag with the same tokens as the row above copies that row's embedding.
@@ -53,6 +54,7 @@ def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray, 
     n_bags, n_dots, n_stacked = spans.shape[1], len(layer.dot_pairs), bias.size + len(layer.dot_pairs)
     out = np.empty((len(ids), n_stacked + len(layer.head_bias)), np.float32)
     number_rows = np.arange(len(layer.number_weights)).astype(np.int32)
+    centred = np.empty(bias.size if n_dots else 0, np.float32)
     for i in range(len(ids)):
         row = out[i]
         for e in range(n_embeddings):
@@ -72,16 +74,18 @@ def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray, 
                 sum_rows(layer.number_weights, 0, number_rows, dense[i], row[at:])
             for j in range(width):
                 row[np.uint64(at + j)] = max(row[np.uint64(at + j)] * scale + bias[e, j], np.float32(0))
+        for j in range(len(centred)):
+            centred[j] = row[j] - np.float32(START_BIAS)
         for d in range(n_dots):
             a, b = layer.dot_pairs[d, 0] * width, layer.dot_pairs[d, 1] * width
-            row[bias.size + d] = dot(row[a : a + width], row[b : b + width])
+            row[bias.size + d] = dot(centred[a : a + width], centred[b : b + width])
         for k in range(len(layer.head_bias)):
             weights = layer.head_weights[k]
             linear = dot(row[:n_stacked], weights) + dot(dense[i], weights[n_stacked:])
-            row[n_stacked + k] = offset[i, k] + layer.head_bias[k] + linear
+            row[n_stacked + k] = layer.head_bias[k] + linear
     return out
 
 
 def embed_encoded(layer: Embedding, encoded: Encoded) -> np.ndarray:
     dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
-    return embed(layer, encoded.tokens, encoded.ids, dense, encoded.linear)
+    return embed(layer, encoded.tokens, encoded.ids, dense)

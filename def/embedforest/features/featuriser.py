@@ -63,8 +63,12 @@ class Featuriser:
         return len(self.families) * self.counts.shape[2]
 
     @cached_property
+    def n_linear(self) -> int:
+        return self.linear_base.shape[1] * bool(self.term_kinds.any())
+
+    @cached_property
     def n_columns(self) -> int:
-        return self.n_free + self.n_counting + self.linear_base.shape[1] * bool(self.term_kinds.any())
+        return self.n_free + self.n_counting + self.n_linear
 
     @cached_property
     def levels(self) -> np.ndarray:
@@ -109,7 +113,7 @@ class Featuriser:
         linear = linear_score(terms, views, self.linear_weights, self.linear_base)
         values = np.empty((len(views), self.n_columns - self.n_free), np.float32)
         read_counts(parts.entries, views, self.counts, values, 0)
-        values[:, self.n_counting :] = linear[:, : values.shape[1] - self.n_counting]
+        values[:, self.n_counting :] = linear[:, : self.n_linear]
         return values, linear
 
     def encode(self, rows: Rows, views: np.ndarray | None = None, spare_columns: int = 0) -> Encoded:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
@@ -12,8 +12,8 @@ import numpy as np
 
 from embedforest.errors import InputError
 from embedforest.gang import Gang
-from embedforest.tasks.metrics import Truth, group_losses
-from embedforest.tasks.target import Target
+from embedforest.tasks.metrics import Truth, training_losses
+from embedforest.tasks.target import Target, group_numbers, within_groups
 from embedforest.trees import Forest
 
 MIN_GAIN = 1e-4  # patience is renewed only when the loss has fallen by this share
@@ -35,12 +35,6 @@ class CodeRows:
     def __len__(self) -> int:
         return len(self.offset)
 
-    def spans(self) -> Iterator[tuple[CodePart, slice]]:
-        start = 0
-        for part in self.parts:
-            yield part, slice(start, start + part.rows)
-            start += part.rows
-
 
 @dataclass(frozen=True)
 class ForestJob:
@@ -54,6 +48,7 @@ class ForestJob:
     rounds: int
     patience: int
     seed: int
+    has_fields: bool = True  # whether any column comes from texts or IDs
 
 
 class Shape(NamedTuple):
@@ -63,6 +58,7 @@ class Shape(NamedTuple):
     learning_rate: float
     column_share: float
     l2: float
+    random_cuts: bool  # try one random threshold a column; only LightGBM can
 
 
 class Booster(Protocol):
@@ -75,14 +71,21 @@ class Booster(Protocol):
         """The first rounds' trees, without the offset."""
 
 
-def default_shape(target: Target, rows: int, columns: int) -> Shape:
-    """More rows get larger trees and longer steps."""
+def default_shape(rows: int, columns: int, has_fields: bool) -> Shape:
+    """More rows get larger trees and longer steps. On few rows, counting features are too noisy for exact cuts."""
     return Shape(
         leaves=int(np.clip(math.sqrt(rows) / 8, 4, 255)),
         learning_rate=float(np.clip(0.06 * (rows / 50_000) ** 0.3, 0.04, 0.15)),
         column_share=float(np.clip(24 / columns, 0.15, 0.5)),
         l2=20.0,
+        random_cuts=has_fields and rows < 100_000,
     )
+
+
+def ranking_objective(truth: Truth) -> Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]:
+    """Gradients and curvatures of the pairwise squared error, in the form that both libraries call."""
+    group = group_numbers(truth.groups)
+    return lambda raw, _: (within_groups(raw.ravel() - truth.labels, group) * truth.weights, truth.weights)
 
 
 def refuse_reserved(engine: str, given: Mapping[str, Any], reserved: Sequence[str]) -> None:
@@ -106,11 +109,11 @@ def fit_forest(job: ForestJob, gang: Gang) -> tuple[Forest, list[float]]:
     rows = sum(shard_rows)
 
     def global_loss(raw: np.ndarray) -> float:
-        total, weight = gang.sum(*(part.sum() for part in group_losses(job.target, raw, job.valid.truth)))
+        total, weight = gang.sum(*(part.sum() for part in training_losses(job.target, raw, job.valid.truth)))
         return float(total / max(weight, 1e-300))
 
     curve, best_rounds, renewed = [global_loss(job.valid.offset)], 0, 0
-    shape = default_shape(job.target, rows, len(job.levels))
+    shape = default_shape(rows, len(job.levels), job.has_fields)
     engine: AbstractContextManager[Booster] = engine_module(job.engine).booster(job, shape, gang)
     with engine as booster:
         while len(curve) <= (last := min(renewed + job.patience, job.rounds)):
@@ -125,7 +128,7 @@ def fit_forest(job: ForestJob, gang: Gang) -> tuple[Forest, list[float]]:
             curve.append(loss)
         forest = booster.forest(max(best_rounds, 1))
     forest = forest if best_rounds else forest.head(0)
-    digest = hashlib.sha256(b"".join(array.tobytes() for array in forest.to_arrays().values())).hexdigest()
+    digest = hashlib.sha256(forest.nodes.threshold.tobytes() + forest.nodes.value.tobytes()).hexdigest()
     if len(set(gang.gather(digest))) > 1:
         raise RuntimeError(f"The {job.engine} workers grew different trees, so they did not train together.")
     return forest, curve

@@ -11,13 +11,11 @@ import numpy as np
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import LEVELS, MISSING
-from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, refuse_reserved
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, ranking_objective, refuse_reserved
 from embedforest.gang import Gang
-from embedforest.tasks.metrics import grades
-from embedforest.tasks.target import group_numbers
 from embedforest.trees import Forest
 
-OBJECTIVES = {"binary": "binary", "multiclass": "multiclass", "regression": "regression", "ranking": "lambdarank"}
+OBJECTIVES = {"binary": "binary", "multiclass": "multiclass", "regression": "regression", "ranking": "none"}
 # One bin for each code, whatever rows a worker holds.
 BINNING = {"max_bin": LEVELS + 2, "min_data_in_bin": 1, "feature_pre_filter": False, "enable_bundle": False}
 RESERVED = (
@@ -58,16 +56,13 @@ class _Floats(lightgbm.Sequence):
         return _AS_FLOAT.take(self.read(self.part)[rows])
 
 
-def _dataset(job: ForestJob, rows: CodeRows, reference: lightgbm.Dataset, params: dict[str, Any]) -> lightgbm.Dataset:
+def _dataset(rows: CodeRows, reference: lightgbm.Dataset, params: dict[str, Any]) -> lightgbm.Dataset:
     read = lru_cache(maxsize=1)(lambda part: part.read())
-    labels, weights, groups = rows.truth
-    ranking = params["objective"] == "lambdarank"
     dataset = lightgbm.Dataset(
         [_Floats(part, read) for part in rows.parts if part.rows],
-        grades(job.target, labels) if ranking else labels,
+        rows.truth.labels,
         reference=reference,
-        weight=weights,
-        group=np.bincount(group_numbers(groups)) if ranking else None,
+        weight=rows.truth.weights,
         init_score=rows.offset.astype(np.float64).ravel("F"),
         params=params,
     ).construct()
@@ -92,13 +87,14 @@ def _network_params(gang: Gang) -> dict[str, Any]:
 class _Booster:
     def __init__(self, job: ForestJob, shape: Shape, gang: Gang) -> None:
         self.task, self.n_outputs = job.target.task, job.target.n_outputs
+        self.objective = ranking_objective(job.train.truth) if self.task == "ranking" else None
         params = {
             "num_leaves": shape.leaves,
             "learning_rate": shape.learning_rate,
             "feature_fraction": shape.column_share,
             "lambda_l2": shape.l2,
             "min_sum_hessian_in_leaf": 1.0,
-            "extra_trees": True,
+            "extra_trees": shape.random_cuts,
             "seed": job.seed,
             "deterministic": True,
             "num_threads": gang.threads,
@@ -120,15 +116,15 @@ class _Booster:
         every_code = np.arange(LEVELS)[:, None] % job.levels
         sample = _AS_FLOAT[np.vstack([every_code, np.full(len(job.levels), MISSING)])]
         reference = lightgbm.Dataset(sample, params=params).construct()
-        train = _dataset(job, job.train, reference, params)
-        valid = _dataset(job, job.valid, reference, params) if len(job.valid) else None
+        train = _dataset(job.train, reference, params)
+        valid = _dataset(job.valid, reference, params) if len(job.valid) else None
         self.booster = lightgbm.Booster(params | _network_params(gang), train)
         if valid is not None:
             valid.reference = train
             self.booster.add_valid(valid, "valid")
 
     def add_round(self) -> np.ndarray:
-        self.booster.update()
+        self.booster.update(fobj=self.objective)
         linked = [np.empty(0)]
 
         def keep(predictions: np.ndarray, _: lightgbm.Dataset) -> tuple[str, float, bool]:

@@ -11,17 +11,15 @@ from xgboost.tracker import RabitTracker
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import LEVELS, MISSING
-from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, refuse_reserved
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, ranking_objective, refuse_reserved
 from embedforest.gang import Gang
-from embedforest.tasks.metrics import grades
-from embedforest.tasks.target import group_numbers
 from embedforest.trees import Forest
 
 OBJECTIVES = {
     "binary": "binary:logistic",
     "multiclass": "multi:softprob",
     "regression": "reg:squarederror",
-    "ranking": "rank:ndcg",
+    "ranking": "reg:squarederror",  # with our own gradients
 }
 RESERVED = (
     *("objective", "num_class", "eval_metric", "base_score", "booster", "tree_method", "max_bin", "multi_strategy"),
@@ -67,18 +65,14 @@ class _Parts(xgboost.DataIter):
 def _matrix(job: ForestJob, rows: CodeRows, threads: int, reference: xgboost.DMatrix | None) -> xgboost.DMatrix:
     parts = _Parts(rows, len(job.levels))
     matrix = xgboost.QuantileDMatrix(parts, missing=MISSING, max_bin=LEVELS + 1, ref=reference, nthread=threads)
-    labels, weights, groups = rows.truth
-    if OBJECTIVES[job.target.task] == "rank:ndcg" and len(rows):
-        group = group_numbers(groups)
-        matrix.set_group(np.bincount(group))
-        labels, weights = grades(job.target, labels), np.bincount(group, weights) / np.bincount(group)
-    matrix.set_info(label=labels, weight=weights, base_margin=rows.offset)
+    matrix.set_info(label=rows.truth.labels, weight=rows.truth.weights, base_margin=rows.offset)
     return matrix
 
 
 class _Booster:
     def __init__(self, job: ForestJob, shape: Shape, gang: Gang) -> None:
         self.n_outputs = job.target.n_outputs
+        self.objective = ranking_objective(job.train.truth) if job.target.task == "ranking" else None
         by_depth = "max_depth" in job.params
         params = {
             **({} if by_depth else {"grow_policy": "lossguide", "max_depth": 0, "max_leaves": shape.leaves}),
@@ -100,7 +94,7 @@ class _Booster:
         self.booster = xgboost.Booster(params, [self.train, self.valid])
 
     def add_round(self) -> np.ndarray:
-        self.booster.update(self.train, self.n_rounds())
+        self.booster.update(self.train, self.n_rounds(), self.objective)
         return self.booster.predict(self.valid, output_margin=True).reshape(-1, self.n_outputs)
 
     def n_rounds(self) -> int:

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     transposed: Bags
     touched: np.ndarray
     dense: np.ndarray
-    offset: np.ndarray
+    linear: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
     groups: np.ndarray

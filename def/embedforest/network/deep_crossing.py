@@ -5,8 +5,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from embedforest.features.embedding import Embedding
+from embedforest import spec
+from embedforest.features.embedding import START_BIAS, Embedding
+from embedforest.features.featuriser import Featuriser
 from embedforest.serving.baseline import DeepLayers
+
+DOT_WEIGHT = 0.5
 
 
 class ResidualUnit(nn.Module):
@@ -19,7 +23,10 @@ class ResidualUnit(nn.Module):
 
 
 class DeepCrossing(nn.Module):
-    """Scores are added to an offset, the linear score, so the embeddings learn what that leaves unexplained.
+    """The deep score adds the scoring layer to a learned share of the linear score.
+
+    The head, a linear layer on the stack, is trained beside it and doesn't see the linear score. Otherwise that score
+    explains the commonest word pairs away, and the embeddings never find the structure that they have in common.
 
     The table of sparse weights is a buffer, not a parameter: the loop sums its rows and updates them by index. It
     starts at zero, so a gram or ID that training never meets adds nothing.
@@ -27,42 +34,48 @@ class DeepCrossing(nn.Module):
 
     table: Tensor
     dot_pairs: Tensor
+    base: Tensor
 
-    def __init__(self, layout: Embedding, units: list[int], n_outputs: int, dropout: float, skipped: int) -> None:
-        """The first `skipped` dense inputs reach the stack only through their embedding."""
+    def __init__(self, settings: spec.Network, layout: Embedding, featuriser: Featuriser) -> None:
         super().__init__()
-        self.layout, self.dropout, self.skipped = layout, dropout, skipped
+        n_numbers, n_outputs = len(layout.number_weights), featuriser.linear_base.shape[1]
+        self.layout, self.n_linear = layout, featuriser.n_linear
+        self.unstacked = n_numbers * (settings.numbers == "embedded")
         self.register_buffer("table", torch.zeros(layout.table.shape))
         self.register_buffer("dot_pairs", torch.as_tensor(layout.dot_pairs @ [len(layout.bias), 1]), persistent=False)
-        self.bias = nn.Parameter(torch.full(layout.bias.shape, 0.1))
-        n_numbers = len(layout.number_weights)
+        self.register_buffer("base", torch.tensor(featuriser.linear_base[-1]), persistent=False)
+        self.bias = nn.Parameter(torch.full(layout.bias.shape, START_BIAS))
         self.number_weights = nn.Parameter(torch.randn(layout.number_weights.shape) * 0.3 / max(n_numbers, 1) ** 0.5)
-        width = layout.head_weights.shape[1] - skipped
-        self.units = nn.Sequential(*(ResidualUnit(width, inner) for inner in units))
+        self.gate = nn.Parameter(torch.ones(()))
+        width = layout.head_weights.shape[1] - self.unstacked
+        self.units = nn.Sequential(*(ResidualUnit(width, inner) for inner in settings.residual_units))
         self.scoring = nn.Linear(width, n_outputs)
-        self.head = nn.Linear(width, n_outputs) if len(layout.head_bias) else None
+        self.head = nn.Linear(width - self.n_linear, n_outputs) if settings.head else None
         with torch.no_grad():
-            for layer in filter(None, (self.scoring, self.head)):
-                layer.weight.mul_(0.1)
-                layer.bias.zero_()
+            self.scoring.weight.mul_(0.1)
+            self.scoring.bias.zero_()
+            if self.head is not None:
+                self.head.bias.zero_()
+                # Dot products count from the first step. From a small weight, matching would start on a saddle.
+                dots = self.head.weight[:, layout.bias.size : layout.bias.size + len(layout.dot_pairs)]
+                dots.copy_((dots.sign() if n_outputs > 1 else dots.new_ones(())) * DOT_WEIGHT)
 
     def stacking_vector(self, sums: Tensor, dense: Tensor) -> Tensor:
         """Equations 1 and 2, from each sparse field's sum of table rows, (rows, fields, width)."""
         if len(self.number_weights):
             sums = torch.cat([sums, (dense[:, : len(self.number_weights)] @ self.number_weights)[:, None]], dim=1)
         embeddings = (sums + self.bias).relu()
-        if self.training and self.dropout:
-            embeddings = embeddings * ((torch.rand_like(embeddings) >= self.dropout) / (1 - self.dropout))
-        parts = [embeddings.flatten(1), dense[:, self.skipped :]]
+        parts = [embeddings.flatten(1), dense[:, self.unstacked :]]
         if len(self.dot_pairs):
-            parts.insert(1, (embeddings @ embeddings.mT).flatten(1).index_select(1, self.dot_pairs))
+            centred = embeddings - START_BIAS
+            parts.insert(1, (centred @ centred.mT).flatten(1).index_select(1, self.dot_pairs))
         return torch.cat(parts, dim=1)
 
-    def forward(self, sums: Tensor, dense: Tensor, offset: Tensor) -> list[Tensor]:
+    def forward(self, sums: Tensor, dense: Tensor, linear: Tensor) -> list[Tensor]:
         """The deep score, then the head's if there is one."""
         stack = self.stacking_vector(sums, dense)
-        scores = [offset + self.scoring(self.units(stack))]
-        return scores if self.head is None else [*scores, offset + self.head(stack)]
+        deep = self.base + self.gate * (linear - self.base) + self.scoring(self.units(stack))
+        return [deep] if self.head is None else [deep, self.base + self.head(stack[:, : self.head.in_features])]
 
     def export(self) -> tuple[Embedding, DeepLayers]:
         def array(tensor: Tensor) -> np.ndarray:
@@ -72,11 +85,13 @@ class DeepCrossing(nn.Module):
             table=array(self.table), bias=array(self.bias), number_weights=array(self.number_weights)
         )
         if self.head is not None:
-            unread = [layer.bias.size + len(layer.dot_pairs)] * self.skipped
+            unread = [layer.bias.size + len(layer.dot_pairs)] * self.unstacked + [self.head.in_features] * self.n_linear
             head_weights = np.ascontiguousarray(np.insert(array(self.head.weight), unread, 0, axis=1))
-            layer = layer._replace(head_weights=head_weights, head_bias=array(self.head.bias))
+            layer = layer._replace(head_weights=head_weights, head_bias=array(self.base + self.head.bias))
         linears = [module for module in self.units.modules() if isinstance(module, nn.Linear)] + [self.scoring]
-        return layer, DeepLayers([array(each.weight.T) for each in linears], [array(each.bias) for each in linears])
+        biases = [array(each.bias) for each in linears]
+        biases[-1] += array(self.base * (1 - self.gate))
+        return layer, DeepLayers([array(each.weight.T) for each in linears], biases, array(self.gate))
 
 
 def row_losses(task: str, scores: Tensor, labels: Tensor, groups: Tensor) -> Tensor:

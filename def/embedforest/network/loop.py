@@ -13,6 +13,7 @@ import torch
 
 from embedforest import spec, storage
 from embedforest.features.embedding import Embedding
+from embedforest.features.featuriser import Featuriser
 from embedforest.gang import Gang
 from embedforest.network.batches import Batcher, Examples
 from embedforest.network.deep_crossing import DeepCrossing
@@ -32,7 +33,8 @@ class NetworkJob:
     settings: spec.Network
     target: Target
     layout: Embedding
-    skipped: int  # see DeepCrossing
+    featuriser: Featuriser
+    stop_on_head: bool  # the forest builds on the head, so that is the score to stop on for its embeddings
     train: Sequence[Callable[[], Examples]]  # this worker's rows, a part at a time
     valid: Sequence[Examples]
     global_rows: int
@@ -50,7 +52,7 @@ def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]
     """The model at its best check, and the validation loss at each check, starting before the first step."""
     settings = job.settings
     torch.manual_seed(job.seed)
-    model = DeepCrossing(job.layout, settings.residual_units, job.target.n_outputs, settings.dropout, job.skipped)
+    model = DeepCrossing(settings, job.layout, job.featuriser)
     model.to("cuda" if settings.gpu else "cpu")
     stepper = Stepper(model, settings, job.target.task, gang.size, job.mean_weight)
     batcher = Batcher(job.layout, whole_groups=job.target.task == "ranking")
@@ -60,11 +62,10 @@ def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]
     max_checks = math.ceil(settings.epochs * job.global_rows / (steps * global_batch))
 
     def validation_loss() -> float:
-        """Of the head, if there is one, since that is what the forest builds on."""
-        model.eval()
         with torch.no_grad():
-            total = sum(float(stepper.losses(b)[0][-1]) for part in job.valid for b in batcher.once(part, 4_096))
-        model.train()
+            total = sum(
+                float(stepper.losses(b)[0][-job.stop_on_head]) for part in job.valid for b in batcher.once(part, 4_096)
+            )
         total, weight = gang.sum(total, sum(float(part.truth.weights.sum()) for part in job.valid))
         return float(total / max(weight, 1e-300))
 
@@ -75,7 +76,6 @@ def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]
     else:
         state = {"best": copy.deepcopy(stepper.state_dict()), "curve": [validation_loss()], "plateaus": 0}
     curve, saved_at = state["curve"], time.monotonic()
-    torch.manual_seed(job.seed * gang.size + gang.rank + len(curve))
     batches = batcher.endless(job.train, max(global_batch // gang.size, 1), [job.seed, gang.rank, len(curve)])
     while len(curve) <= max_checks and state["plateaus"] < settings.patience:
         stepper.rate = PLATEAU_CUT ** state["plateaus"]

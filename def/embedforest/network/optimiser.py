@@ -11,7 +11,7 @@ from embedforest import spec
 from embedforest.network.batches import Bags, Batch
 from embedforest.network.deep_crossing import DeepCrossing, row_losses
 
-START_SQUARES = 1e-6  # Adagrad's starting sum, in units of one row's squared gradient
+START_SQUARES = 1e-3  # Adagrad's starting sum, in units of one row's squared gradient
 
 
 class Stepper:
@@ -45,10 +45,10 @@ class Stepper:
 
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The batch's weighted loss for each of the model's scores, and the table sums that they depend on."""
-        sums = self._product(batch.sparse, self.model.table).requires_grad_(self.model.training)
+        sums = self._product(batch.sparse, self.model.table).requires_grad_(torch.is_grad_enabled())
         fields = sums.view(len(batch.labels), len(self.model.layout.first_rows), sums.shape[1])
-        dense, offset, labels, weights, groups = map(self._tensor, batch[3:])
-        scores = self.model(fields, dense, offset)
+        dense, linear, labels, weights, groups = map(self._tensor, batch[3:])
+        scores = self.model(fields, dense, linear)
         return torch.stack([row_losses(self.task, each, labels, groups) @ weights for each in scores]), sums
 
     def step(self, batch: Batch) -> None:

@@ -70,12 +70,12 @@ def log_training(settings: Mapping[str, Any], report: Mapping[str, Any], model: 
         log_table(mlflow, model_rows(report), "models.json")
         log_table(mlflow, report["loss_by_trees"], "loss_by_trees.json")
         mlflow.log_dict(dict(report), "report.json")
-        logged = {"run_id": run_id, "model_uri": _log_model(mlflow, model)}
+        logged = {"run_id": run_id, "model_uri": log_model(mlflow, model)}
     say(f"MLflow: experiment {settings['name']!r}, run {run_id}, model {logged['model_uri']}")
     return logged
 
 
-def _log_model(mlflow: Any, model: Model) -> str:
+def log_model(mlflow: Any, model: Model) -> str:
     """The model carries this package's source, so its environment needs only the scoring dependencies."""
     types = mlflow.types.schema
     # MLflow would refuse an integer column with a null, or integers for a double; the model takes both.

@@ -16,6 +16,7 @@ class DeepLayers(NamedTuple):
 
     weights: list[np.ndarray]
     biases: list[np.ndarray]
+    gate: np.ndarray  # the weight of the linear score, which is added to the scoring layer's
 
     def __call__(self, stack: np.ndarray) -> np.ndarray:
         for at in range(0, len(self.weights) - 1, 2):
@@ -36,12 +37,12 @@ class Baseline(Scorer):
         layer = self.embedding
         dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
         n_learned = layer.bias.size + len(layer.dot_pairs)
-        learned = embed(layer, encoded.tokens, encoded.ids, dense, encoded.linear)[:, :n_learned]
+        learned = embed(layer, encoded.tokens, encoded.ids, dense)[:, :n_learned]
         n_dense = len(self.layers.weights[0]) - n_learned
         return np.hstack([learned, dense[:, dense.shape[1] - n_dense :]]) if n_dense else learned
 
     def score_encoded(self, encoded: Encoded) -> np.ndarray:
-        return encoded.linear + self.layers(self.stacking_vector(encoded))
+        return encoded.linear * self.layers.gate + self.layers(self.stacking_vector(encoded))
 
     def raw_scores(self, rows: Rows) -> np.ndarray:
         return self.score_encoded(self.featuriser.encode(rows)).astype(np.float64)

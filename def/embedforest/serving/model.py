@@ -69,6 +69,16 @@ class Scorer(ABC):
                 list(pool.map(score, starts))
         return self.target.predictions(raw)
 
+    def predict_columns(self, table: Any, *, threads: int = 1) -> dict[str, pa.Array]:
+        """`predict` as the Arrow column `prediction`, with `predicted_class` for multiclass."""
+        predictions = self.predict(table, threads=threads)
+        if predictions.ndim == 1:
+            return {"prediction": pa.array(predictions)}
+        return {
+            "prediction": pa.FixedSizeListArray.from_arrays(predictions.ravel(), predictions.shape[1]),
+            "predicted_class": pa.array(self.classes).take(predictions.argmax(axis=1)),
+        }
+
     def predict_one(self, row: Mapping[str, Any]) -> Any:
         """The prediction for one row: a float, or an array of class probabilities. None is a missing value."""
         return self.target.prediction(self.raw_scores(self.featuriser.inputs.pack_one(row)))

@@ -1,6 +1,8 @@
 """Finding models in MLflow. Scoring imports this only for a `models:/` or `runs:/` location."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from embedforest.errors import InputError
@@ -19,11 +21,26 @@ def quiet_mlflow() -> ModuleType:
     return mlflow
 
 
-def download(uri: str, folder: str) -> str:
-    """Fetch a logged model into `folder`, and return where its `model.json` is."""
+@contextmanager
+def _asking_for(uri: str) -> Iterator[ModuleType]:
     mlflow = quiet_mlflow()
     try:
-        root = mlflow.artifacts.download_artifacts(uri, dst_path=folder)
+        yield mlflow
     except mlflow.MlflowException as error:
         raise InputError(f"MLflow can't provide {uri}: {error.message}") from None
-    return os.path.join(root, "artifacts", MODEL_ARTIFACT)
+
+
+def download(uri: str, folder: str) -> str:
+    """Fetch a logged model into `folder`, and return where its `model.json` is."""
+    with _asking_for(uri) as mlflow:
+        return os.path.join(mlflow.artifacts.download_artifacts(uri, dst_path=folder), "artifacts", MODEL_ARTIFACT)
+
+
+def pinned(uri: str) -> tuple[str, str]:
+    """The URI and number of the version that an alias points to now. Any other URI is already fixed."""
+    name, at, alias = uri.removeprefix("models:/").rpartition("@")
+    if not at:
+        return uri, "fixed"
+    with _asking_for(uri) as mlflow:
+        version = str(mlflow.MlflowClient().get_model_version_by_alias(name, alias).version)
+    return f"models:/{name}/{version}", version

@@ -11,6 +11,8 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -80,21 +82,35 @@ def load(location: str | os.PathLike[str]) -> Model:
     return _load(folder, mapped=storage.is_local(folder))
 
 
-def _load(folder: str, mapped: bool) -> Model:
-    if not storage.exists(f"{folder}/model.json"):
-        hint = f" Did you mean {folder}/model?" if storage.exists(f"{folder}/model/model.json") else ""
-        raise InputError(f"There is no model at {folder}: it has no model.json.{hint}")
+@contextmanager
+def _checking(folder: str) -> Iterator[None]:
     try:
-        settings = storage.read_json(f"{folder}/model.json")
-        if (version := settings["format_version"]) == FORMAT_VERSION:
-            return _assemble(folder, settings, mapped)
+        yield
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"The model at {folder} is damaged ({cause}). Copy it again, or retrain.") from None
-    raise InputError(
-        f"The model at {folder} has format version {version}, but this embedforest reads version {FORMAT_VERSION}. "
-        "Upgrade embedforest."
-    )
+
+
+def read_settings(folder: str) -> dict[str, Any]:
+    """A model's `model.json`, if it is of a format that this version reads."""
+    if not storage.exists(f"{folder}/model.json"):
+        hint = f" Did you mean {folder}/model?" if storage.exists(f"{folder}/model/model.json") else ""
+        raise InputError(f"There is no model at {folder}: it has no model.json.{hint}")
+    with _checking(folder):
+        settings = storage.read_json(f"{folder}/model.json")
+        version = settings["format_version"]
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"The model at {folder} has format version {version}, but this embedforest reads version "
+            f"{FORMAT_VERSION}. Upgrade embedforest."
+        )
+    return settings
+
+
+def _load(folder: str, mapped: bool) -> Model:
+    settings = read_settings(folder)
+    with _checking(folder):
+        return _assemble(folder, settings, mapped)
 
 
 def _assemble(folder: str, settings: dict[str, Any], mapped: bool) -> Model:

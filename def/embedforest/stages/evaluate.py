@@ -29,7 +29,7 @@ from embedforest.tasks.blending import Blend, fit_blend
 from embedforest.tasks.metrics import Truth
 from embedforest.trees import Forest
 
-ABLATION = "forest_without_embeddings"
+ABLATION, LINEAR = "forest_without_embeddings", "linear"
 TREE_SHARES = (0.0, 0.03, 0.06, 0.12, 0.25, 0.5, 0.75, 1.0)  # the cuts of the forest that a latency budget picks from
 MAX_SEGMENTS = 50
 
@@ -45,7 +45,7 @@ class Trained:
 
 
 class Source(NamedTuple):
-    """One score that models are blended from: the baseline's, or a share of one set of an engine's trees."""
+    """One score that models are blended from: the baseline's, the linear score, or a share of one set of an engine's trees."""
 
     trees: str
     engine: str = ""
@@ -91,6 +91,8 @@ def _score_part(trained: Trained, sources: Sequence[Source], parts: tuple[Part, 
             baseline = _baseline(trained, serving=False)
             blocks = (plain.slice(at, BLOCK_ROWS) for at in range(0, plain.num_rows, BLOCK_ROWS))
             return np.concatenate([baseline.score_encoded(encoded_of(baseline.featuriser, each)) for each in blocks])
+        if source.trees == LINEAR:
+            return inputs[PLAIN][1]
         codes, offset = inputs[source.trees]
         return _cut(forests[source.engine][source.trees], source.share).predict_codes(codes) + offset
 
@@ -126,7 +128,9 @@ class _Builder:
     def _model(self, sources: list[Source], blend: Blend) -> Model:
         target, featuriser = self.baseline.target, self.baseline.featuriser
         weights = {source: float(weight) for source, weight in zip(sources, blend.weights, strict=True) if weight}
-        parts = [(_cut(self.forests[s.engine][s.trees], s.share), weight, 0) for s, weight in weights.items()]
+        parts = [
+            (_cut(self.forests[s.engine][s.trees], s.share), weight, 0) for s, weight in weights.items() if s.engine
+        ]
         stack_weight = sum(weight for source, weight in weights.items() if source.trees == STACK)
         head_weight = float(stack_weight * bool(len(self.embedding.head_bias)))
         scale = self.scale if stack_weight else self.scale[:, :0].copy()
@@ -184,8 +188,13 @@ def evaluate(run: Run, trained: Trained, sample: pa.Table, report: Report) -> tu
     """The served model, and the report's part about models. Latency is timed on `sample`, which holds raw rows."""
     first_engine, first_stage = next(iter(trained.forests.items()))
     has_plain = PLAIN in first_stage.manifest["curves"]
-    blended = [PLAIN, STACK] if has_plain and run.pipeline.forest.rows == "held_out" else [STACK]
-    cuts = {e: [[Source(trees, e, share) for trees in blended] for share in TREE_SHARES] for e in trained.forests}
+    blended = has_plain and run.pipeline.forest.rows == "held_out"
+
+    def cut_sources(engine: str, share: float) -> list[Source]:
+        stack = Source(STACK, engine, share)
+        return [Source(PLAIN, engine, share), stack, Source(LINEAR)] if blended else [stack]
+
+    cuts = {engine: [cut_sources(engine, share) for share in TREE_SHARES] for engine in trained.forests}
     others = {BASELINE: [Source(BASELINE)]} | ({ABLATION: [Source(PLAIN, first_engine)]} if has_plain else {})
     every = [*others.values(), *(cut for engine in cuts.values() for cut in engine)]
     sources = list(dict.fromkeys(source for each in every for source in each))

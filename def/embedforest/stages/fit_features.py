@@ -104,8 +104,12 @@ class Counter:
             self.add(shard, entries, sums, totals)
         return sums, totals
 
-    def table(self, sums: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        return counting.counting_table(sums, totals[:, self.kept_terms], self.slots.visible(), self.strength)
+    def features(self, sums: np.ndarray, totals: np.ndarray, entries: np.ndarray, views: np.ndarray) -> np.ndarray:
+        """For entries and views that broadcast together, with the features along a new last axis."""
+        entries, views = (np.array(each, np.int32) for each in np.broadcast_arrays(entries, views))
+        totals, visible = totals.take(self.kept_terms, axis=1), self.slots.visible()
+        features = counting.counting_features(sums, totals, visible, self.strength, entries.ravel(), views.ravel())
+        return features.reshape(*entries.shape, totals.shape[1])
 
     def sample_features(self, sample: Shard, families: list[Family]) -> np.ndarray:
         keys = counting.make_keys(sample.whole, sample.rows.numbers, counting.families_of(families))
@@ -113,7 +117,7 @@ class Counter:
         entries = counting.find_entries(keys, counting.build_index(distinct))
         sums, totals = self.zeros(len(distinct))
         self.add(sample, entries, sums, totals)
-        return self.table(sums, totals)[entries, sample.slots[:, None]]
+        return self.features(sums, totals, entries, sample.slots[:, None])
 
 
 def _choose_slots(data: spec.Data, inputs: Inputs, train: Part, valid: Part) -> Slots:
@@ -128,12 +132,16 @@ def _choose_slots(data: spec.Data, inputs: Inputs, train: Part, valid: Part) -> 
 def _counter(prepared: Stage, slots: Slots) -> Counter:
     target, totals = target_of(prepared), np.array(prepared.manifest["totals"])
     rate = totals[1] / totals[0]
-    strength = 1 / min(rate, 1 - rate) if target.task == "binary" else 2.0  # one row of the rarer class
+    # The prior counts as about one row of the rarer class; rounded, so that single labels don't move it.
+    strength = 2.0 ** -round(np.log2(min(rate, 1 - rate))) if target.task == "binary" else 2.0
     return Counter(inputs_of(prepared), slots, target, np.argsort(-totals[1:], kind="stable")[:MAX_RATES], strength)
 
 
 def _label_free(settings: spec.Features, inputs: Inputs, n_outputs: int, sample: Shard) -> Featuriser:
-    """A featuriser with its text statistics, and every other table empty."""
+    """A featuriser with its text statistics, and every other table empty.
+
+    Numbers alone get no linear score: trees model them better than its bins do.
+    """
     tokens = tokenise(sample.rows.data, sample.rows.spans, len(inputs.text), inputs.n_bags, settings.grams)
     no_cuts = np.empty((0, LEVELS), np.float32)
     return Featuriser(
@@ -147,7 +155,7 @@ def _label_free(settings: spec.Features, inputs: Inputs, n_outputs: int, sample:
         one_hots=np.empty((0, 2), np.int64),
         free_cuts=no_cuts,
         counts=np.empty((1, 1, 0), np.float32),
-        term_kinds=np.full(len(linear.START_SPREADS), settings.linear_score),
+        term_kinds=np.full(len(linear.START_SPREADS), settings.linear_score and bool(inputs.fields)),
         linear_weights=np.zeros((1, 1, n_outputs), np.float32),
         linear_base=np.zeros((1, n_outputs), np.float32),
         label_cuts=no_cuts,
@@ -164,7 +172,7 @@ def _choose_families(settings: spec.Features, counter: Counter, featuriser: Feat
         counter.target.outcomes(sample.truth.labels)[:, counter.rate_columns[0]],
         sample.truth.weights,
         n_fields=len(featuriser.inputs.fields),
-        n_numbers=sample.rows.numbers.shape[1],
+        numbers=sample.rows.numbers,
         limit=settings.combinations * settings.counting,
     )
     return counting.families_of(families)
@@ -192,7 +200,7 @@ def _count(
     )
     sizes = [int(vocabulary[1:][family == field].max(initial=0)) for field in categories]
     one_hots = [(c, slot + 1) for c, size in enumerate(sizes) if size <= MAX_ONE_HOT for slot in range(max(size, 1))]
-    counts = counter.table(sums, totals)
+    counts = counter.features(sums, totals, np.arange(len(sums))[:, None], np.arange(counter.slots.count + 1))
     featuriser = replace(
         featuriser,
         index=counting.build_index(keys),
@@ -254,7 +262,7 @@ def fit_features(run: Run, prepared: Stage) -> Stage:
         report("choose combinations", sample.rows.size, sample.rows.size)
         featuriser, totals, vocabulary_sizes = _count(run, counter, featuriser, parts, report)
         base = target.base_score(slots.visible() @ totals).astype(np.float32)
-        if not settings.linear_score:
+        if not featuriser.term_kinds.any():
             base[:] = base[-1]
         featuriser = replace(
             featuriser,
@@ -262,7 +270,7 @@ def fit_features(run: Run, prepared: Stage) -> Stage:
             linear_weights=np.zeros((1, *base.shape), np.float32),
             linear_base=base,
         )
-        if settings.linear_score:
+        if featuriser.term_kinds.any():
             featuriser = _fit_linear(counter, featuriser, sample, parts, base, report)
         values = []
         for block in sample.blocks():

@@ -61,6 +61,7 @@ def _train(pipeline: spec.Pipeline, engine: str, stages: tuple[Stage, ...], fold
             rounds=settings.rounds,
             patience=settings.patience,
             seed=pipeline.seed,
+            has_fields=bool(inputs_of(prepared).fields),
         )
         forest, curves[name] = fit_forest(job, gang)
         if gang.rank == 0:

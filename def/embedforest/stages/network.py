@@ -18,6 +18,7 @@ from embedforest.stages.prepare import target_of
 from embedforest.stages.run import Manifest, Run, Stage
 
 EMBEDDINGS, BASELINE = "embeddings", "deep_crossing"
+LAYER_PARTS = ("weights", "biases")
 CACHED_ROWS = 1_000_000  # a worker with no more rows than this keeps them in memory between epochs
 
 
@@ -29,9 +30,9 @@ def _train(
     from embedforest.network.loop import NetworkJob, fit_network
 
     featuriser, everything = featuriser_of(features), parts_of(featurised, "fit", "held_out")
-    plans = {EMBEDDINGS: (pipeline.network, parts_of(featurised, "fit"))}
+    plans = {EMBEDDINGS: parts_of(featurised, "fit")}
     if pipeline.forest.rows == "held_out" or pipeline.network.head:
-        plans[BASELINE] = (pipeline.network.model_copy(update={"head": False}), everything)
+        plans[BASELINE] = everything
 
     def examples(part: Part) -> Examples:
         table = part.read()
@@ -40,20 +41,22 @@ def _train(
     sample = matrix_of(everything[0].read(), "codes", np.uint8)
     valid = [examples(part) for part in share(parts_of(featurised, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS)]
     manifest: Manifest = {"curves": {}}
-    for name, (settings, parts) in plans.items():
+    settings = pipeline.network
+    layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], sample)
+    for name, parts in plans.items():
         own = share(parts, gang.rank, gang.size)
         if not all(gang.gather(bool(own))):
             raise InputError(
                 f"The network has {total_rows(parts)} rows, too few (or too few groups) for {gang.size} worker(s)."
             )
         read: Any = cache(examples) if total_rows(own) <= CACHED_ROWS else examples
-        layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], sample)
         job = NetworkJob(
             name=name,
             settings=settings,
             target=target_of(prepared),
             layout=layout,
-            skipped=len(layout.number_weights) * (settings.numbers == "embedded"),
+            featuriser=featuriser,
+            stop_on_head=name == EMBEDDINGS,
             train=[partial(read, part) for part in own],
             valid=valid,
             global_rows=total_rows(parts),
@@ -64,8 +67,8 @@ def _train(
         model, manifest["curves"][name] = fit_network(job, gang)
         if gang.rank == 0:
             layer, deep = model.export()
-            numbered = {f"{kind}_{n}": array for kind, each in deep._asdict().items() for n, array in enumerate(each)}
-            storage.write_arrays(f"{folder}/{name}.npz", layer._asdict() | numbered)
+            numbered = {f"{kind}_{n}": array for kind in LAYER_PARTS for n, array in enumerate(getattr(deep, kind))}
+            storage.write_arrays(f"{folder}/{name}.npz", layer._asdict() | numbered | {"gate": deep.gate})
     return manifest
 
 
@@ -85,5 +88,5 @@ def network_of(network: Stage, name: str) -> tuple[Embedding, DeepLayers]:
     """When the embeddings trained on every row and without a head, their network is the baseline too."""
     arrays = cached_arrays(network.url(f"{name if name in network.manifest['curves'] else EMBEDDINGS}.npz"))
     layers = range((len(arrays) - len(Embedding._fields)) // 2)
-    deep = DeepLayers(*([arrays[f"{kind}_{n}"] for n in layers] for kind in DeepLayers._fields))
-    return Embedding(*(arrays[field] for field in Embedding._fields)), deep
+    weights, biases = ([arrays[f"{kind}_{n}"] for n in layers] for kind in LAYER_PARTS)
+    return Embedding(*(arrays[field] for field in Embedding._fields)), DeepLayers(weights, biases, arrays["gate"])

@@ -39,7 +39,7 @@ def train(
 
     `overrides` are settings such as "forest.workers=3". Stages that an earlier call finished in `out` are reused.
     """
-    checked, files, inputs = _checked(load_pipeline(pipeline, overrides))
+    checked, files, inputs = check_pipeline(load_pipeline(pipeline, overrides))
     folder, network = storage.absolute(out), checked.network
     sample = first_rows(files["train"], inputs.columns, LATENCY_ROWS)
     with open_executor(max(network.workers, checked.forest.workers), network.workers * network.gpu) as executor:
@@ -89,7 +89,7 @@ def _train_stages(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]]) 
     return Trained(prepared, features, featurised, network, embedded, forests)
 
 
-def _checked(pipeline: Pipeline) -> tuple[Pipeline, dict[str, list[SourceFile]], Inputs]:
+def check_pipeline(pipeline: Pipeline) -> tuple[Pipeline, dict[str, list[SourceFile]], Inputs]:
     """Everything that can be refused from settings and file footers alone, before any work starts."""
     data = pipeline.data
     files = {split: find_files(source) for split, source in data.sources.items()}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -18,22 +17,12 @@ from embedforest.tables.sources import Piece, check_columns, deal_pieces, find_f
 JOB_ROWS, BATCH_ROWS = 500_000, 65_536
 
 
-def prediction_columns(model: Model, predictions: np.ndarray) -> dict[str, pa.Array]:
-    """`prediction`; for multiclass it lists the probabilities in the order of `model.classes`."""
-    if predictions.ndim == 1:
-        return {"prediction": pa.array(predictions)}
-    return {
-        "prediction": pa.FixedSizeListArray.from_arrays(predictions.ravel(), predictions.shape[1]),
-        "predicted_class": pa.array(model.classes).take(predictions.argmax(axis=1)),
-    }
-
-
 def _scored(model: Model, kept: pa.Schema, threads: int, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
     for piece in pieces:
         for table in read_piece(piece, model.columns + kept.names, BATCH_ROWS):
             with naming(piece.url):
                 carried = {field.name: table[field.name].cast(field.type) for field in kept}
-                yield pa.table(carried | prediction_columns(model, model.predict(table, threads=threads)))
+                yield pa.table(carried | model.predict_columns(table, threads=threads))
 
 
 @lru_cache(maxsize=1)
@@ -51,7 +40,7 @@ def predict_files(location: str, source: str, out: str, keep: Sequence[str] = ()
     check_columns(files, [*model.columns, *keep])
     if out in (file.url for file in files):
         raise InputError(f"--out {out} is one of the input files. Choose another name.")
-    empty = pa.table(prediction_columns(model, model.predict({name: [] for name in model.columns})))
+    empty = pa.table(model.predict_columns({name: [] for name in model.columns}))
     if clash := set(keep) & set(empty.column_names):
         raise InputError(f"--keep {clash.pop()} would clash with the output's own column. Rename it in the input.")
     filled = [file for file in files if sum(file.group_rows)] or [f for f in files if set(keep) <= set(f.schema.names)]

@@ -180,8 +180,9 @@ def _target(pipeline: Pipeline, labels: Counter[str], sample: pa.Table) -> Targe
 def _check_splits(data: Data, target: Target, rows: dict[str, int], totals: np.ndarray) -> None:
     for split, count in rows.items():
         if not count:
-            source = data.sources.get(split, f"{data.train} is too small to split: it")
-            raise InputError(f"{source} gives no {split} rows with a label.")
+            if split != "train" and split in data.sources:
+                raise InputError(f"{data.sources[split]} has no rows with a label in column {data.label!r}.")
+            raise InputError(f"{data.train} is too small to split: it leaves no {split} rows.")
     if not totals[0]:
         raise InputError(f"Column {data.weight!r} gives every training row a weight of 0.")
     classes = np.append(totals[1:], totals[0] - totals[1:].sum())

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
-from embedforest.tasks.metrics import Truth, group_losses
+from embedforest.tasks.metrics import Truth, training_losses
 from embedforest.tasks.target import Target, group_numbers
 
-FOLDS = 5
-SHARES = np.linspace(0, 1, 11)
-MAX_VALUES = 500_000  # rows x outputs that the few weights here are fitted on
+FOLDS, RESAMPLES, BLOCKS = 5, 200, 500
+STEPS = 5  # weights are tried in fifths
+MIN_WEIGHT = 0.05  # a smaller weight becomes 0, so that the model needn't be served
+MAX_VALUES = 200_000  # rows x outputs that the few weights here are fitted on
 
 
 class Blend(NamedTuple):
-    weights: np.ndarray  # one for each model
+    weights: np.ndarray  # one for each score
     bias: float
     valid_loss: float  # cross-fitted: each group is scored with weights that were fitted without it
 
@@ -22,37 +23,49 @@ class Blend(NamedTuple):
         return np.tensordot(self.weights, scores, 1) + self.bias
 
 
-def fit_blend(target: Target, scores: list[np.ndarray], truth: Truth) -> Blend:
-    """Weights for one or two models' scores.
+def _mixes(n_scores: int) -> np.ndarray:
+    """For scores (first, second, base): two models boosted from one base, each adding a share of what it learned.
 
-    Validation may hold few positives, so calibration (a slope and a bias) is kept only if, cross-fitted, it gains more
-    than one standard error.
+    The shares sum to 1 when the two learned the same things, and to 2 when they learned different ones.
+    """
+    if n_scores == 1:
+        return np.ones((1, 1))
+    steps = [(a, b, STEPS - a - b) for a in range(STEPS + 1) for b in range(STEPS + 1) if a + b >= STEPS]
+    return np.array(steps) / STEPS
+
+
+def fit_blend(target: Target, scores: list[np.ndarray], truth: Truth) -> Blend:
+    """Weights for one score, or for two and their base.
+
+    Validation may hold few positives. So the mix is the mean of the best mixes over bootstrap resamples, and
+    calibration (a slope and a bias) is kept only if, cross-fitted, it gains more than one standard error.
     """
     first = slice(MAX_VALUES // target.n_outputs)
     stacked, truth = np.array([part[first] for part in scores], np.float64), truth.take(first)
-    fold = group_numbers(truth.groups) % FOLDS
-    mixes = np.ones((1, 1)) if len(scores) == 1 else np.stack([1 - SHARES, SHARES], axis=1)
-    mix_losses = np.array([_weighted_losses(target, np.tensordot(mix, stacked, 1), truth) for mix in mixes])
+    group, mixes, rng = group_numbers(truth.groups), _mixes(len(scores)), np.random.default_rng(0)
+    block = np.arange(group[-1] + 1) % BLOCKS
+    losses = np.array(
+        [np.bincount(block, training_losses(target, np.tensordot(m, stacked, 1), truth)[0]) for m in mixes]
+    )
+    resampled = losses[:, None] * rng.exponential(size=(RESAMPLES, losses.shape[1]))
 
-    def fit(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mix = mixes[(mix_losses @ rows).argmin()]
+    def fit(without_fold: int) -> tuple[np.ndarray, np.ndarray]:
+        mix = mixes[(resampled @ (np.arange(losses.shape[1]) % FOLDS != without_fold)).argmin(axis=0)].mean(axis=0)
+        mix[:-1] *= mix[:-1] >= MIN_WEIGHT
+        mix[-1] = 1 - mix[:-1].sum()
+        rows = group % FOLDS != without_fold
         return mix, _calibration(target, np.tensordot(mix, stacked[:, rows], 1), truth.take(rows))
 
     plain, calibrated = np.empty_like(stacked[0]), np.empty_like(stacked[0])
-    for held in (fold == number for number in np.unique(fold)):
-        mix, (slope, bias) = fit(~held)
+    for fold in range(FOLDS):
+        (mix, (slope, bias)), held = fit(fold), group % FOLDS == fold
         plain[held] = np.tensordot(mix, stacked[:, held], 1)
         calibrated[held] = slope * plain[held] + bias
-    (before, weights), (after, _) = group_losses(target, plain, truth), group_losses(target, calibrated, truth)
-    mix, (slope, bias) = fit(fold >= 0)
-    total = max(weights.sum(), 1e-300)
+    (before, weights), (after, _) = training_losses(target, plain, truth), training_losses(target, calibrated, truth)
+    (mix, (slope, bias)), total = fit(-1), max(weights.sum(), 1e-300)
     if (before - after).sum() > (before - after).std() * np.sqrt(len(before)):
         return Blend(slope * mix, float(bias), float(after.sum() / total))
     return Blend(mix, 0.0, float(before.sum() / total))
-
-
-def _weighted_losses(target: Target, raw: np.ndarray, truth: Truth) -> np.ndarray:
-    return target.row_losses(raw, truth.labels, truth.groups) * truth.weights
 
 
 def _calibration(target: Target, raw: np.ndarray, truth: Truth) -> np.ndarray:
@@ -62,8 +75,9 @@ def _calibration(target: Target, raw: np.ndarray, truth: Truth) -> np.ndarray:
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         moved = point[0] * raw + point[1]
-        errors = 2 * (moved - outcomes) if target.task == "regression" else None
-        if errors is None:
+        if target.task == "regression":
+            errors = 2 * (moved - outcomes)
+        else:
             errors = target.predictions(moved).reshape(raw.shape) - outcomes
         gradient = [share @ (errors * raw).sum(axis=1), share @ errors.sum(axis=1)]
         return float(share @ target.row_losses(moved, truth.labels, truth.groups)), np.array(gradient)

@@ -30,13 +30,13 @@ def entropy(rate: Any) -> Any:
     return -rate * np.log(rate) - (1 - rate) * np.log1p(-rate)
 
 
-def grades(target: Target, labels: np.ndarray) -> np.ndarray:
-    return np.rint(labels * target.scale + target.centre)
-
-
 def ndcg(target: Target, raw: np.ndarray, truth: Truth, depth: int) -> np.ndarray:
     """Each group's NDCG with gain 2^grade - 1; 1 for a group with nothing relevant. Tied scores share their gain."""
-    group, gains, scores = group_numbers(truth.groups), np.exp2(grades(target, truth.labels)) - 1, raw[:, 0]
+    group, gains, scores = (
+        group_numbers(truth.groups),
+        np.exp2(np.rint(truth.labels * target.scale + target.centre)) - 1,
+        raw[:, 0],
+    )
     position = np.arange(len(group)) - np.searchsorted(group, group)
     discounts = (position < depth) / np.log2(position + 2)
     order = np.lexsort((-scores, group))
@@ -46,15 +46,20 @@ def ndcg(target: Target, raw: np.ndarray, truth: Truth, depth: int) -> np.ndarra
     return np.divide(np.bincount(group, found * discounts), ideal, out=np.ones_like(ideal), where=ideal > 0)
 
 
-def group_losses(target: Target, raw: np.ndarray, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's weighted loss and its weight. The reported loss is the ratio of their sums."""
+def training_losses(target: Target, raw: np.ndarray, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's weighted training loss and its weight. Early stopping and blending minimise this."""
     group = group_numbers(truth.groups)
-    weights = np.bincount(group, truth.weights)
-    if target.task == "ranking":
-        weights /= np.bincount(group)
-        return (1 - ndcg(target, raw, truth, NDCG_DEPTH)) * weights, weights
     losses = target.row_losses(raw, truth.labels, truth.groups) * target.scale**2
-    return np.bincount(group, losses * truth.weights), weights
+    return np.bincount(group, losses * truth.weights), np.bincount(group, truth.weights)
+
+
+def group_losses(target: Target, raw: np.ndarray, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
+    """The same for the reported loss, which differs only for ranking: NDCG is too noisy to stop on."""
+    if target.task != "ranking":
+        return training_losses(target, raw, truth)
+    group = group_numbers(truth.groups)
+    weights = np.bincount(group, truth.weights) / np.bincount(group)
+    return (1 - ndcg(target, raw, truth, NDCG_DEPTH)) * weights, weights
 
 
 def loss(target: Target, raw: np.ndarray, truth: Truth) -> float:

@@ -67,10 +67,11 @@ class Target:
         if self.task == "binary":
             return np.logaddexp(0, raw[:, 0]) - labels * raw[:, 0]
         errors = raw[:, 0] - labels
-        if self.task == "ranking":
-            group = group_numbers(groups)
-            errors -= (np.bincount(group, errors) / np.bincount(group))[group]
-        return errors**2
+        return (within_groups(errors, group_numbers(groups)) if self.task == "ranking" else errors) ** 2
+
+
+def within_groups(errors: np.ndarray, group: np.ndarray) -> np.ndarray:
+    return errors - (np.bincount(group, errors) / np.bincount(group))[group]
 
 
 def log_softmax(raw: np.ndarray) -> np.ndarray:

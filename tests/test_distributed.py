@@ -1,0 +1,258 @@
+"""Several workers against one: as plain processes, then on a real Ray with a real S3 server."""
+
+import json
+import multiprocessing
+import os
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from conftest import QUICK, command, free_port
+
+import embedforest
+from embedforest import InputError, spec, storage
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, default_shape, engine_module, fit_forest
+from embedforest.gang import Gang
+from embedforest.tasks.metrics import Truth, loss, training_losses
+from embedforest.tasks.target import Target
+
+ENGINES = ["lightgbm", "xgboost"]
+TARGETS = {
+    "binary": Target("binary", ["0", "1"]),
+    "multiclass": Target("multiclass", ["a", "b", "c"]),
+    "regression": Target("regression"),
+    "ranking": Target("ranking"),
+}
+
+
+def _worker(function, rank, size, board, barrier):
+    def gather(value):
+        board[rank] = value
+        barrier.wait(100)
+        values = list(board)
+        barrier.wait(100)
+        return values
+
+    return function(Gang(rank, size, gather=gather))
+
+
+@pytest.fixture(scope="module")
+def in_gang():
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(2) as pool:
+
+        def run(function):
+            board, barrier = manager.list([None] * 2), manager.Barrier(2)
+            return pool.starmap_async(_worker, [(function, rank, 2, board, barrier) for rank in (0, 1)], 1).get(200)
+
+        yield run
+
+
+def code_rows(codes, labels, outputs=1):
+    truth = Truth(labels.astype(np.float32), np.ones(len(labels), np.float32), np.arange(len(labels)) // 10)
+    parts = [CodePart(len(part), part.copy) for part in np.array_split(codes.astype(np.uint8), 2)]
+    return CodeRows(parts, truth, np.zeros((len(labels), outputs), np.float32))
+
+
+def forest_job(engine, task, train, valid, params=None):
+    target = TARGETS[task]
+    train, valid = (code_rows(*rows, target.n_outputs) for rows in (train, valid))
+    return ForestJob("", engine, target, train, valid, np.full(3, 255), params or {}, 150, 10, 0)
+
+
+def sample(task, rows, seed):
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(256, size=(rows, 3))
+    signal = (codes[:, 0] > 128) + codes[:, 1] / 255 + (codes[:, 2] == 255) + rng.normal(0, 0.3, rows)
+    return codes, signal if task == "regression" else np.digitize(signal, [1] if task == "binary" else [0.7, 1.4])
+
+
+def _fit_own(jobs, gang):
+    return fit_forest(jobs[gang.rank], gang)
+
+
+@pytest.mark.parametrize("task", TARGETS)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_our_scores_equal_the_trainers(engine, task):
+    job = forest_job(engine, task, sample(task, 3_000, 0), valid := sample(task, 500, 1))
+    offset = np.random.default_rng(0).normal(size=job.valid.offset.shape).astype(np.float32)
+    job = replace(job, valid=replace(job.valid, offset=offset))
+    with engine_module(engine).booster(job, default_shape(3_000, 3, True), Gang()) as booster:
+        theirs = [booster.add_round() for _ in range(40)][-1]
+        ours = booster.forest(booster.n_rounds()).predict_codes(valid[0].astype(np.uint8)) + offset
+    assert np.abs(ours - offset).max() > 0.1
+    assert job.target.predictions(ours) == pytest.approx(job.target.predictions(theirs.astype(float)), abs=1e-5)
+
+
+@pytest.mark.parametrize("task", TARGETS)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_two_workers_match_one_even_when_sorted_by_the_useful_column(in_gang, engine, task):
+    (codes, labels), valid = sample(task, 4_000, 0), sample(task, 1_000, 1)
+    order = np.argsort(codes[:, 0] > 128, kind="stable") if task != "ranking" else np.arange(4_000)
+    codes, labels = codes[order], labels[order]
+    halves = [(slice(1_500), slice(300)), (slice(1_500, None), slice(300, None))]
+    jobs = [forest_job(engine, task, (codes[a], labels[a]), (valid[0][b], valid[1][b])) for a, b in halves]
+    (forest, curve), (_, other_curve) = in_gang(partial(_fit_own, jobs))
+    alone = forest_job(engine, task, (codes, labels), valid)
+    assert curve == other_curve
+    assert min(curve) == pytest.approx(min(fit_forest(alone, Gang())[1]), rel=0.03, abs=0.005)
+    losses, weights = training_losses(alone.target, forest.predict_codes(valid[0].astype(np.uint8)), alone.valid.truth)
+    assert losses.sum() / weights.sum() == pytest.approx(min(curve), 1e-4)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_workers_of_one_class_each_or_without_validation_rows_train_together(in_gang, engine):
+    codes, labels = sample("binary", 4_000, 0)
+    valid, nothing = sample("binary", 1_000, 1), (np.empty((0, 3)), np.empty(0))
+    jobs = [
+        forest_job(engine, "binary", (codes[labels == k], labels[labels == k]), v)
+        for k, v in enumerate((valid, nothing))
+    ]
+    (forest, curve), _ = in_gang(partial(_fit_own, jobs))
+    assert min(curve) < 0.4
+    assert forest.predict_codes(valid[0].astype(np.uint8)).mean() == pytest.approx(0, abs=0.3)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_early_stopping_is_global_when_one_workers_labels_are_flipped(in_gang, engine):
+    codes, labels = sample("binary", 1_000, 1)
+    valids = [(codes[:700], labels[:700]), (codes[700:], 1 - labels[700:])]
+    jobs = [forest_job(engine, "binary", sample("binary", 2_000, 2 + k), valid) for k, valid in enumerate(valids)]
+    (forest, curve), (_, other_curve) = in_gang(partial(_fit_own, jobs))
+    assert curve == other_curve
+    assert 0 < forest.n_trees == np.argmin(curve) < 100
+
+
+@pytest.mark.parametrize(("engine", "params"), [("lightgbm", {"max_leaves": 2}), ("xgboost", {"max_depth": 1})])
+def test_an_engines_own_parameters_are_passed_through(engine, params):
+    forest, _ = fit_forest(
+        forest_job(engine, "binary", sample("binary", 9_000, 0), sample("binary", 500, 1), params), Gang()
+    )
+    assert len(forest.nodes.feature) == 3 * forest.n_trees
+
+
+def network_job(folder, checkpoint=""):
+    """A job on the shared run's featurised rows."""
+    from embedforest.network.batches import Examples
+    from embedforest.network.layout import plan_embedding
+    from embedforest.network.loop import NetworkJob
+    from embedforest.stages.featurise import encoded_of
+    from embedforest.stages.fit_features import featuriser_of
+    from embedforest.stages.parts import parts_of, truth_of
+    from embedforest.stages.run import Stage
+
+    features, featurised = (
+        Stage(str(path.parent), json.loads(path.read_text()))
+        for name in ("features", "featurise")
+        for path in folder.glob(f"out/work/{name}-*/manifest.json")
+    )
+    featuriser, settings = featuriser_of(features), spec.Network(residual_units=[16, 8], numbers="both", epochs=9)
+    train, valid = (
+        Examples(encoded_of(featuriser, t), truth_of(t))
+        for t in (parts_of(featurised, k)[0].read() for k in ("fit", "valid"))
+    )
+    layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], train.encoded.codes)
+    rows = len(train.truth.labels)
+    return NetworkJob(
+        "", settings, TARGETS["binary"], layout, featuriser, True, [lambda: train], [valid], rows, 1.0, 0, checkpoint
+    ), featuriser
+
+
+def _take_steps(folder, port, gang):
+    import torch
+
+    from embedforest.network.batches import Batcher
+    from embedforest.network.deep_crossing import DeepCrossing
+    from embedforest.network.optimiser import Stepper
+
+    if gang.size > 1:
+        torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=gang.rank, world_size=gang.size)
+    job, _ = network_job(folder)
+    torch.manual_seed(0)
+    model = DeepCrossing(job.settings, job.layout, job.featuriser)
+    stepper, batcher = Stepper(model, job.settings, "binary", gang.size, 1.0), Batcher(job.layout, False)
+    for step, cut in enumerate([32, 5, 64, 20]):  # the third step leaves one worker without rows
+        rows = np.arange(64) + 64 * step
+        stepper.step(batcher.batch(job.train[0](), np.split(rows, [cut])[gang.rank] if gang.size > 1 else rows))
+    return np.concatenate([tensor.numpy().ravel() for tensor in model.state_dict().values()])
+
+
+def test_two_network_workers_reach_one_workers_weights(in_gang, clicks):
+    first, second = in_gang(partial(_take_steps, clicks[0], free_port()))
+    assert np.array_equal(first, second)
+    assert np.abs(first - _take_steps(clicks[0], 0, Gang())).max() < 1e-4
+
+
+def test_the_served_kernels_equal_the_torch_network(clicks):
+    from embedforest.features.embedding import embed_encoded
+    from embedforest.network.loop import fit_network
+    from embedforest.serving.baseline import Baseline
+
+    job, featuriser = network_job(clicks[0], "no checkpoint")
+    model, curve = fit_network(job, Gang())
+    (layer, deep), (encoded, truth) = model.export(), job.valid[0]
+    assert min(curve) < curve[0]
+    assert loss(job.target, embed_encoded(layer, encoded)[:, -1:], truth) == pytest.approx(min(curve), abs=1e-5)
+
+    from embedforest.network.batches import Batcher
+    from embedforest.network.optimiser import Stepper
+
+    batch = Batcher(job.layout, False).batch(job.valid[0], np.arange(len(truth.labels)))
+    theirs = Stepper(model.eval(), job.settings, "binary", 1, 1.0).losses(batch)[0][0].item() / len(truth.labels)
+    ours = Baseline(job.target, featuriser, layer, deep).score_encoded(encoded)
+    assert loss(job.target, ours, truth) == pytest.approx(theirs, abs=1e-5)
+
+
+def test_the_network_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):
+    from embedforest.network import loop
+
+    def interrupt(_, done, __):
+        if os.path.exists(job.checkpoint):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    job, _ = network_job(clicks[0], str(tmp_path / "checkpoint.pt"))
+    whole = loop.fit_network(replace(job, checkpoint=str(tmp_path / "other.pt")), Gang())[1]
+    with pytest.raises(KeyboardInterrupt):
+        loop.fit_network(job, Gang(report=interrupt))
+    seen = []
+    resumed = loop.fit_network(job, Gang(report=lambda _, done, __: seen.append(done)))[1]
+    assert resumed[:2] == whole[:2]
+    assert seen[0] == 41 * (seen[1] - seen[0])
+
+
+def test_two_workers_on_ray_with_s3_match_one_worker(clicks, bucket, tmp_path):
+    folder, alone = clicks
+    fs, _ = storage.locate(bucket)
+    for split in ("train", "valid", "test"):
+        fs.put(str(folder / f"{split}.parquet"), f"logs/in/{split}/part-0.parquet")
+    settings = [*QUICK, "name=on-ray", "network.workers=2", "forest.workers=2"]
+    settings += [f"data.train={bucket}/in/train/", f"data.valid={bucket}/in/valid/*.parquet"]
+    done = command("train", folder / "pipeline.yaml", "--out", f"{bucket}/run", *(f"--set={each}" for each in settings))
+    assert done.returncode == 0, done.stderr
+    report = storage.read_json(f"{bucket}/run/report.json")
+    assert report["rows"] == alone["rows"]
+    for name, entry in report["models"].items():
+        assert entry["loss"] == pytest.approx(alone["models"][name]["loss"], rel=0.01)
+
+    pq.write_table(test := pq.read_table(folder / "test.parquet"), tmp_path / "0.parquet")
+    pq.write_table(test.take(np.arange(500_000) % 3_000), tmp_path / "1.parquet")
+    pq.write_table(test, tmp_path / "2.parquet")
+    done = command("predict", f"{bucket}/run/model", tmp_path, "--out", f"{bucket}/p.parquet", "--workers", 2)
+    assert done.returncode == 0, done.stderr
+    expected = embedforest.load(f"{bucket}/run/model").predict(pq.read_table(tmp_path))
+    assert np.array_equal(storage.read_table(f"{bucket}/p.parquet")["prediction"], expected)
+
+
+@pytest.mark.parametrize("place", ["local", "s3"])
+def test_a_file_appears_whole_or_not_at_all(place, tmp_path, request):
+    url = f"{tmp_path if place == 'local' else request.getfixturevalue('bucket')}/deep/file.json"
+    storage.write_json(url, "first")
+    with pytest.raises(InputError), storage.writing(url) as file:  # noqa: PT012
+        file.write(b"x" * 100)
+        raise InputError
+    assert storage.read_json(url) == "first"
+    storage.remove(url)
+    assert not storage.exists(url)

@@ -1,0 +1,220 @@
+"""Saved models, awkward values, and the HTTP server."""
+
+import dataclasses
+import json
+import shutil
+import threading
+import time
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from conftest import command, free_port, server
+
+import embedforest
+from embedforest import InputError
+from embedforest.reporting.tracking import log_model, mlflow_run
+from embedforest.serving.bodies import ARROW
+from embedforest.serving.saved import save_model
+from embedforest.trees import Forest
+
+TOKEN = "a-test-token"
+
+
+@pytest.fixture(scope="module")
+def model(clicks):
+    model = embedforest.load(clicks[0] / "out/model")
+    assert model.embedding is not None
+    return model
+
+
+@pytest.fixture(scope="module")
+def rows(clicks, model):
+    """JSON rows with unseen, null, empty and non-ASCII values, and IDs above 2^53."""
+    table = pq.read_table(clicks[0] / "test.parquet").select(model.columns).slice(0, 12)
+    rows = [row | {"time": row["time"].isoformat()} for row in table.to_pylist()]
+    rows[0] |= {"query": "Ünïcödé 中文 😀", "title": "", "match_type": "unseen", "campaign_id": 2**53 + 1}
+    rows[1] |= {"tags": [], "price": 1e300, "dense_0": -1e300}
+    rows[2] = dict.fromkeys(rows[2])
+    rows[3] |= {"campaign_id": str(rows[3]["campaign_id"]), "price": "7.5"}
+    rows[4] |= {"campaign_id": 2**70, "tags": [1, "t1"], "keyword": 12}
+    return rows
+
+
+def shifted(model, by):
+    return dataclasses.replace(model, forest=Forest.combine([(model.forest, 1.0, 0)], model.forest.n_columns, [by]))
+
+
+def test_saving_replaces_a_model_whole(model, rows, tmp_path):
+    save_model(shifted(model, 1.0), str(tmp_path))
+    (tmp_path / "notes.txt").write_text("mine")
+    save_model(model, str(tmp_path))
+    assert embedforest.load(tmp_path).predict_one(rows[0]) == model.predict_one(rows[0])
+    listed = json.loads((tmp_path / "model.json").read_text())["arrays"]
+    assert {path.name for path in tmp_path.iterdir()} == {*listed, "model.json", "notes.txt"}
+
+
+def edit(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda at: edit(next(at.glob("embedding.table*")), lambda data: data[:-9]), "damaged.*embedding.table"),
+        (lambda at: edit(next(at.glob("forest.thr*")), lambda data: data[:-1] + b"\x01"), "damaged.*checksum"),
+        (lambda at: next(at.glob("featuriser.index*")).unlink(), "damaged.*featuriser.index"),
+        (lambda at: edit(at / "model.json", lambda data: data[:99]), "damaged"),
+        (lambda at: edit(at / "model.json", lambda data: data.replace(b'"binary"', b'"ranking"')), "checksum"),
+        (lambda at: edit(at / "model.json", lambda data: data.replace(b'version": 1', b'version": 2')), "Upgrade"),
+        (lambda at: (at / "model.json").unlink(), "no model at"),
+    ],
+)
+def test_a_damaged_or_newer_model_is_refused(clicks, tmp_path, damage, message):
+    shutil.copytree(clicks[0] / "out/model", tmp_path / "model")
+    damage(tmp_path / "model")
+    with pytest.raises(InputError, match=message):
+        embedforest.load(tmp_path / "model")
+
+
+def test_arrays_that_would_mislead_a_kernel_are_refused_despite_their_checksums(model, tmp_path):
+    indices = {
+        "pairs",
+        "families",
+        "index",
+        "vocabulary",
+        "one_hots",
+        "first_rows",
+        "id_columns",
+        "dense_columns",
+        "dot_pairs",
+    }
+    for name, array in (model.featuriser.to_arrays() | model.embedding._asdict()).items():
+        for wrong in [array.astype(np.float16), array[None], *([array + 10**6] if name in indices else [])]:
+            if name in model.embedding._fields:
+                changed = dataclasses.replace(model, embedding=model.embedding._replace(**{name: wrong}))
+            else:
+                changed = dataclasses.replace(model, featuriser=dataclasses.replace(model.featuriser, **{name: wrong}))
+            with pytest.raises(InputError):
+                embedforest.serving.validation.check_model(changed)
+    save_model(changed, str(tmp_path))
+    with pytest.raises(InputError, match=f"damaged.*{name}"):
+        embedforest.load(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def service(model, tracking_uri):
+    """A server that follows an alias. Yields a function that asks it, and one that moves the alias."""
+    with mlflow_run("serving") as mlflow:
+        for each in (model, shifted(model, 1.0)):
+            mlflow.register_model(log_model(mlflow, each), "followed")
+
+    def promote(version):
+        mlflow.MlflowClient().set_registered_model_alias("followed", "champion", version)
+
+    def ask(body=None, path="/invocations", **headers):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {TOKEN}"} | headers
+        try:
+            answer = urllib.request.urlopen(urllib.request.Request(base + path, data, headers), timeout=30)
+        except urllib.error.HTTPError as refusal:
+            answer = refusal
+        with answer:
+            content = answer.read()
+            return answer.status, json.loads(content) if "json" in answer.headers["Content-Type"] else content
+
+    promote(1)
+    base = f"http://127.0.0.1:{(port := free_port())}"
+    options = ["--port", port, "--max-body-mb", 0.1, "--poll-seconds", 0.2]
+    arguments = ["-m", "embedforest", "serve", "models:/followed@champion", *options]
+    with server(arguments, f"{base}/health", {"EMBEDFOREST_TOKEN": TOKEN}):
+        yield ask, promote
+
+
+def arrow_body(table, **options):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_row_batch_and_http_agree(service, model, rows, clicks):
+    ask, _ = service
+    columns = {name: [row[name] for row in rows] for name in model.columns}
+    expected = pytest.approx(model.predict(columns).tolist(), abs=1e-6)
+    assert [model.predict_one(row) for row in rows] == expected
+    assert [ask({"rows": [row]})[1]["predictions"][0] for row in rows] == expected
+    split = {"columns": model.columns, "data": [[row[name] for name in model.columns] for row in rows]}
+    for body in ({"dataframe_records": rows}, {"instances": rows}, {"inputs": columns}, {"dataframe_split": split}):
+        assert ask(body) == (200, {"predictions": expected})
+    repeated = ask({"rows": [row | {"query": "shoe"} for row in rows]})
+    assert ask({"shared": {"query": "shoe"}, "rows": [{k: r[k] for k in r if k != "query"} for r in rows]}) == repeated
+    table = pq.read_table(clicks[0] / "test.parquet").slice(0, 300)
+    _, answer = ask(arrow_body(table), **{"Content-Type": ARROW})
+    assert np.array_equal(pa.ipc.open_stream(answer).read_all()["prediction"], model.predict(table))
+
+
+def test_bad_requests_get_a_4xx_that_names_the_cause(service, rows, clicks):
+    ask, _ = service
+    without_title = {name: value for name, value in rows[5].items() if name != "title"}
+    table, as_arrow = pq.read_table(clicks[0] / "test.parquet").slice(0, 20), {"Content-Type": ARROW}
+    long_title = pa.DictionaryArray.from_arrays(np.zeros(20_000, np.int8), ["x" * 50_000])
+    repeating = pa.table({name: pa.nulls(20_000) for name in rows[0]} | {"title": long_title})
+    for (status, answer), expected, cause in [
+        (ask({"rows": [without_title]}), 400, "no column 'title'"),
+        (ask({"rows": [*rows, without_title]}), 400, "Row 12 has no column 'title'"),
+        (ask({"rows": [rows[5] | {"price": "dear"}]}), 400, "'price'"),
+        (ask({"rows": [*rows, rows[5] | {"price": [1]}]}), 400, "'price'"),
+        (ask({"rows": [rows[5] | {"query": {"a": 1}}]}), 400, "'query'"),
+        (ask({"rows": [rows[5] | {"query": "\ud800"}]}), 400, "'query'"),
+        (ask({"rows": [rows[5] | {"dense_1": 10**400}]}), 200, None),
+        (ask({"rows": 3}), 400, "list of objects"),
+        (ask(b"[" * 50_000), 400, "not JSON"),
+        (ask(b"nonsense", **as_arrow), 400, "not a valid Arrow"),
+        (ask(arrow_body(table, compression="zstd"), **as_arrow), 400, "compressed"),
+        (ask(arrow_body(repeating), **as_arrow), 400, "too large"),
+        (ask(b" " * 100_001), 413, "100,000 bytes"),
+        (ask(b"a,b", **{"Content-Type": "text/csv"}), 415, "application/json"),
+        (ask({"rows": rows}, Authorization="Bearer guess"), 401, "Bearer"),
+    ]:
+        assert status == expected, (cause, answer)
+        assert cause is None or cause in answer["message"]
+    assert ask(path="/health", Authorization="")[0] == 200
+    assert ask(path="/metrics", Authorization="")[0] == 401
+    assert b'embedforest_requests_total{status="413"} 1.0' in ask(path="/metrics")[1]
+
+
+def test_the_server_follows_its_alias_without_failing_a_request(service, model, rows):
+    ask, promote = service
+    answers, stop = [], threading.Event()
+
+    def keep_asking():
+        while not stop.wait(0.005):
+            answers.append(ask({"rows": rows[5:6]}))
+
+    (asking := threading.Thread(target=keep_asking)).start()
+    try:
+        for version in (2, 1):
+            promote(version)
+            deadline = time.monotonic() + 60
+            while ask(path="/health")[1]["version"] != str(version):
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+            time.sleep(0.1)
+        assert asking.is_alive()
+    finally:
+        stop.set()
+        asking.join()
+    assert {status for status, _ in answers} == {200}
+    scores = {answer["predictions"][0] for _, answer in answers}
+    assert scores == {each.predict_one(rows[5]) for each in (model, shifted(model, 1.0))}
+
+
+def test_serving_beyond_loopback_needs_a_token(tmp_path):
+    done = command("serve", tmp_path, "--host", "0.0.0.0")
+    assert done.returncode == 1
+    assert "EMBEDFOREST_TOKEN" in done.stderr
