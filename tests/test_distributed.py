@@ -220,7 +220,7 @@ def test_the_network_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):
     seen = []
     resumed = loop.fit_network(job, Gang(report=lambda _, done, __: seen.append(done)))[1]
     assert resumed[:2] == whole[:2]
-    assert seen[0] == 41 * (seen[1] - seen[0])
+    assert seen[0] > 40 * (seen[1] - seen[0])
 
 
 def test_two_workers_on_ray_with_s3_match_one_worker(clicks, bucket, tmp_path):

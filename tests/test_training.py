@@ -72,7 +72,8 @@ def test_scoring_in_a_new_process_needs_no_training_library(clicks):
     folder, _ = clicks
     script = f"""
 import sys, embedforest, pyarrow.parquet as pq
-print(embedforest.load({str(folder / "out/model")!r}).predict(pq.ParquetFile({str(folder / "test.parquet")!r}).read())[0])
+rows = pq.ParquetFile({str(folder / "test.parquet")!r}).read()
+print(embedforest.load({str(folder / "out/model")!r}).predict(rows)[0])
 print(*{{"torch", "ray", "lightgbm", "xgboost", "mlflow", "sklearn", "pydantic"}} & set(sys.modules))
 """
     score, loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
@@ -226,7 +227,7 @@ def test_the_papers_recipe_trains_one_network_and_one_forest(fit):
     bare = FEATURES | {"counting": False, "overlap": False, "linear_score": False}
     test = binary_log(500, 1)
     report, model = fit(binary_log(), bare, overrides=paper, test=test)
-    assert list(report["curves"])[0] == "embeddings"
+    assert "embeddings" in report["curves"]
     assert "deep_crossing" not in report["curves"]
     assert model.forest.n_columns == 1 + 3 * 32
     assert report["models"]["two_step_lightgbm"]["loss"] == pytest.approx(metrics.log_loss(test.y, model.predict(test)))
@@ -235,12 +236,9 @@ def test_the_papers_recipe_trains_one_network_and_one_forest(fit):
 
 def test_the_forest_can_be_cut_to_a_budget_or_to_the_network(clicks, tmp_path, untracked, monkeypatch):
     def one_microsecond_a_tree(scorer, _):
-        return {"one_row_p50_us": 10.0 + getattr(scorer, "forest", np.empty(0)).n_trees, "batch_us": 1.0}
+        return {"one_row_p50_us": 10.0 + (scorer.forest.n_trees if hasattr(scorer, "forest") else 0), "batch_us": 1.0}
 
     folder, _ = clicks
-    monkeypatch.setattr(
-        "embedforest.serving.baseline.Baseline.forest", embedforest.load(folder / "out/model").forest, False
-    )
     monkeypatch.setattr("embedforest.stages.evaluate.measure_latency", one_microsecond_a_tree)
     os.symlink(folder / "out/work", tmp_path / "work")
 

@@ -100,7 +100,10 @@ def _choose(name: str, column: pa.Array, outcomes: np.ndarray) -> Choice:
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     numbers = columns.as_numbers(column, name) if is_number or columns.is_time(kind) else None
     try:
-        values = np.unique(numbers, return_inverse=True)[1] if pa.types.is_floating(kind) else _numbered(column, name)
+        if numbers is not None and pa.types.is_floating(kind):
+            values = np.unique(numbers, return_inverse=True)[1]
+        else:
+            values = _numbered(column, name)
     except InputError:
         return Choice(None, f"its type, {kind}, can't be a feature")
     distinct = int(values.max()) + 1

@@ -211,7 +211,7 @@ def search_spreads(
         scores = models.learn(terms, labels, row_weights, score=True)
         return np.array([held_out_loss(scores[:, lane]) for lane in range(len(trials))])
 
-    def scaled(spreads: np.ndarray, which: np.ndarray, factor: float) -> np.ndarray:
+    def scaled(spreads: np.ndarray, which: np.ndarray | np.integer, factor: float) -> np.ndarray:
         return np.where(np.isin(np.arange(len(spreads)), which), spreads * factor, spreads)
 
     best = scaled(START_SPREADS, np.setdiff1d(np.arange(len(START_SPREADS)), kinds), 0)

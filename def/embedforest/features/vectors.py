@@ -70,8 +70,7 @@ def sum_rows(table: np.ndarray, first_row: int, rows: np.ndarray, factors: np.nd
         _sum_narrow(table, first_row * width + at, rows, factors, out, at)
 
 
-@intrinsic
-def _dot_vectors(_: Any, a: Any, b: Any, n_vectors: Any) -> Any:
+def _generate_dot(_: Any, a: Any, b: Any, n_vectors: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         a, b, n_vectors = _arrays(context, builder, signature, arguments)
         total = cgutils.alloca_once_value(builder, ir.VectorType(ir.FloatType(), LANES)(None))
@@ -85,6 +84,9 @@ def _dot_vectors(_: Any, a: Any, b: Any, n_vectors: Any) -> Any:
         return sums[0]
 
     return types.float32(a, b, types.int64), generate
+
+
+_dot_vectors: Any = intrinsic(_generate_dot)
 
 
 @kernel

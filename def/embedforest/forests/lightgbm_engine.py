@@ -73,7 +73,9 @@ def _dataset(rows: CodeRows, reference: lightgbm.Dataset, params: dict[str, Any]
 def _network_params(gang: Gang) -> dict[str, Any]:
     if gang.size == 1:
         return {}
-    with socket.create_server((gang.host, 0)) as probe:  # held until every rank has chosen, so no two choose alike
+    # The port is held until every rank has chosen one. It must not listen, or a quicker rank would connect to it.
+    with socket.socket() as probe:
+        probe.bind((gang.host, 0))
         port = probe.getsockname()[1]
         machines = gang.gather(f"{gang.host}:{port}")
     return {

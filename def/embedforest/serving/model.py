@@ -86,7 +86,7 @@ class Scorer(ABC):
 
 @dataclass(frozen=True, repr=False)
 class Model(Scorer):
-    """The raw score is the forest's, plus the scores that its trees were boosted from: the linear score and the head."""
+    """The raw score is the forest's, plus those that its trees were boosted from: the linear score and the head."""
 
     embedding: Embedding | None
     embedding_scale: np.ndarray  # float32 (2, embedded columns): see `affine_scale`

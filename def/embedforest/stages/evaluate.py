@@ -45,7 +45,7 @@ class Trained:
 
 
 class Source(NamedTuple):
-    """One score that models are blended from: the baseline's, the linear score, or a share of one set of an engine's trees."""
+    """One score that models are blended from: the baseline's, the linear score, or a share of a set of trees."""
 
     trees: str
     engine: str = ""

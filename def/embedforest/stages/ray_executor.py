@@ -89,7 +89,8 @@ class RayExecutor(Executor):
         if len(jobs) == 1 and not self.on_cluster:
             yield function(jobs[0])
             return
-        task, shared = ray.remote(lambda function, job: function(job)), ray.put(function)
+        task: Any = ray.remote(lambda function, job: function(job))
+        shared = ray.put(function)
         window = 2 * max(self.workers, int(ray.cluster_resources().get("CPU", 1)))
         waiting = (task.remote(shared, job) for job in jobs)
         running = deque(itertools.islice(waiting, window))

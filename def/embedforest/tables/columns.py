@@ -6,7 +6,7 @@ Errors name the column and the cause but never a value, which may be private.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ ITEM_SEPARATOR = "\x1f"
 LARGEST_EXACT_FLOAT = 2**53
 TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def require_columns(present: Sequence[str], wanted: Iterable[str], where: str) -> None:
