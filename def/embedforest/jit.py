@@ -1,6 +1,10 @@
 """How every kernel is compiled."""
 
+import hashlib
+import inspect
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -8,11 +12,17 @@ import numba
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+@cache
+def _digest(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[:8]
+
+
 def kernel(function: F) -> F:
     """Compile on first use, cache on disk and release the GIL.
 
     There is no fast-math, so a sum has the same bits for one row as for a batch, and no bounds checks, so arrays
-    from a file must be validated first. Numba's cache watches only the kernel's own file: after editing something
-    that a kernel in another file calls, delete the `__pycache__` folders.
+    from a file must be validated first. Numba's cache notices changes only in a kernel's own file, so the cached
+    name carries a digest of its folder. A kernel may therefore call only kernels of its own folder.
     """
+    function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)).parent)}"
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))

@@ -125,13 +125,13 @@ def counting_features(
 
 
 @kernel
-def read_counts(entries: np.ndarray, views: np.ndarray, table: np.ndarray, plain: np.ndarray, first: int) -> None:
-    """Copy each row's features, as its view sees them, into `plain` from column `first` on."""
+def read_counts(entries: np.ndarray, views: np.ndarray, table: np.ndarray, plain: np.ndarray) -> None:
+    """Copy each row's features, as its view sees them, to the first columns of `plain`."""
     width = table.shape[2]
     for i in range(entries.shape[0]):
         for k in range(entries.shape[1]):
             for t in range(width):
-                plain[i, first + k * width + t] = table[entries[i, k], views[i], t]
+                plain[i, k * width + t] = table[entries[i, k], views[i], t]
 
 
 def vocabulary_of(keys: np.ndarray, counts: np.ndarray, families: range, size: int) -> np.ndarray:

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedforest.features.featuriser import Encoded
+from embedforest.features.featuriser import Encoded, Tables, encode
+from embedforest.features.quantising import quantise_affine
+from embedforest.features.rows import Rows
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, Tokens
 from embedforest.features.vectors import dot, sum_rows
 from embedforest.jit import kernel
@@ -86,6 +88,29 @@ def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray) 
     return out
 
 
+@kernel
 def embed_encoded(layer: Embedding, encoded: Encoded) -> np.ndarray:
     dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
     return embed(layer, encoded.tokens, encoded.ids, dense)
+
+
+@kernel
+def stacking_vector(
+    tables: Tables, layer: Embedding | None, scale: np.ndarray, linear_weight: float, head_weight: float, rows: Rows
+) -> tuple[np.ndarray, np.ndarray]:
+    """Raw rows to codes, plain columns first, and the weighted sum of the linear score and the head.
+
+    It is one call because each call from Python costs more than a stage does for one row.
+    """
+    encoded = encode(tables, rows, np.zeros(len(rows.numbers), np.int64), scale.shape[1])
+    offset = np.empty(encoded.linear.shape)
+    for i in range(offset.shape[0]):
+        for k in range(offset.shape[1]):
+            offset[i, k] = linear_weight * encoded.linear[i, k]
+    if layer is not None:
+        values = embed_encoded(layer, encoded)
+        quantise_affine(values, scale, np.int64(EMBEDDING_LEVELS), encoded.codes, tables.n_columns)  # type: ignore[arg-type]
+        for i in range(offset.shape[0]):
+            for k in range(len(layer.head_bias)):
+                offset[i, k] += head_weight * values[i, k - len(layer.head_bias)]
+    return encoded.codes, offset

@@ -12,6 +12,7 @@ from embedforest.features.linear import Terms, linear_score, make_terms
 from embedforest.features.quantising import level_counts, quantise
 from embedforest.features.rows import Inputs, Rows
 from embedforest.features.text import Tokens, tokenise
+from embedforest.jit import kernel
 
 
 class Parts(NamedTuple):
@@ -29,6 +30,28 @@ class Encoded(NamedTuple):
     ids: np.ndarray
     codes: np.ndarray  # uint8 (rows, plain columns or more)
     linear: np.ndarray  # float32 (rows, outputs): the linear score, or the base score when there are no terms
+
+
+class Tables(NamedTuple):
+    """A `Featuriser` as the kernels take it."""
+
+    n_texts: int
+    n_bags: int
+    n_free: int
+    n_columns: int
+    free_levels: np.ndarray
+    gram_weights: np.ndarray
+    pairs: np.ndarray
+    families: np.ndarray
+    index: np.ndarray
+    vocabulary: np.ndarray
+    one_hots: np.ndarray
+    free_cuts: np.ndarray
+    counts: np.ndarray
+    term_kinds: np.ndarray
+    linear_weights: np.ndarray
+    linear_base: np.ndarray
+    label_cuts: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -86,42 +109,75 @@ class Featuriser:
             linear_base=self.linear_base[-1:].copy(),
         )
 
+    @cached_property
+    def tables(self) -> Tables:
+        arrays = {name: array for name, array in self.to_arrays().items() if name in Tables._fields}
+        sizes = len(self.inputs.text), self.inputs.n_bags, self.n_free, self.n_columns
+        return Tables(*sizes, level_counts(self.free_cuts), **arrays)
+
     def tokenise(self, rows: Rows) -> Tokens:
         return tokenise(rows.data, rows.spans, len(self.inputs.text), self.inputs.n_bags, len(self.gram_weights))
 
     def parts(self, rows: Rows) -> Parts:
-        tokens = self.tokenise(rows)
-        keys = make_keys(tokens.whole, rows.numbers, self.families)
-        entries = find_entries(keys, self.index)
-        ids = self.vocabulary.take(entries[:, self.inputs.n_bags : len(self.inputs.fields)])
-        values = np.empty((rows.size, self.n_free), np.float32)
-        n_numbers = rows.numbers.shape[1]
-        values[:, :n_numbers] = rows.numbers
-        if len(self.one_hots):
-            values[:, n_numbers : n_numbers + len(self.one_hots)] = ids[:, self.one_hots[:, 0]] == self.one_hots[:, 1]
-        if self.with_overlap:
-            overlap.overlap(tokens, self.pairs, self.gram_weights, values, n_numbers + len(self.one_hots))
-        return Parts(tokens, keys, entries, ids, values)
+        return _parts(self.tables, rows)
 
-    def terms(self, parts: Parts, codes: np.ndarray) -> Terms:
-        """Write the label-free columns into `codes`, and return the terms of the linear score."""
-        quantise(parts.values, self.free_cuts, codes, 0)
-        return make_terms(parts.tokens, parts.keys, codes, self.levels[: self.n_free], self.pairs, self.term_kinds)
+    def terms(self, parts: Parts) -> Terms:
+        return _terms(self.tables, parts, np.empty(parts.values.shape, np.uint8))
 
-    def label_columns(self, parts: Parts, terms: Terms, views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values of the columns made from labels, and the linear score."""
-        linear = linear_score(terms, views, self.linear_weights, self.linear_base)
-        values = np.empty((len(views), self.n_columns - self.n_free), np.float32)
-        read_counts(parts.entries, views, self.counts, values, 0)
-        values[:, self.n_counting :] = linear[:, : self.n_linear]
-        return values, linear
-
-    def encode(self, rows: Rows, views: np.ndarray | None = None, spare_columns: int = 0) -> Encoded:
-        """The rows' codes, with room after them for embeddings. Rows without `views` see every training row."""
-        if views is None:
-            views = np.full(rows.size, len(self.linear_base) - 1)
+    def label_values(self, rows: Rows, views: np.ndarray) -> np.ndarray:
+        """The columns made from labels, before they are quantised."""
         parts = self.parts(rows)
-        codes = np.empty((rows.size, self.n_columns + spare_columns), np.uint8)
-        values, linear = self.label_columns(parts, self.terms(parts, codes), views)
-        quantise(values, self.label_cuts, codes, self.n_free)
-        return Encoded(parts.tokens, parts.ids, codes, linear)
+        return _label_columns(self.tables, parts, self.terms(parts), views)[0]
+
+    def encode(self, rows: Rows, views: np.ndarray | None = None) -> Encoded:
+        """Rows without `views` see every training row."""
+        return encode(self.tables, rows, np.full(rows.size, len(self.linear_base) - 1) if views is None else views, 0)
+
+
+@kernel
+def _parts(tables: Tables, rows: Rows) -> Parts:
+    tokens = tokenise(rows.data, rows.spans, tables.n_texts, tables.n_bags, len(tables.gram_weights))
+    keys = make_keys(tokens.whole, rows.numbers, tables.families)
+    entries = find_entries(keys, tables.index)
+    (n_rows, n_numbers), one_hots = rows.numbers.shape, tables.one_hots
+    ids = np.empty((n_rows, rows.spans.shape[1] - tables.n_bags), np.int32)
+    values = np.empty((n_rows, tables.n_free), np.float32)
+    for i in range(n_rows):
+        for c in range(ids.shape[1]):
+            ids[i, c] = tables.vocabulary[entries[i, tables.n_bags + c]]
+        for j in range(n_numbers):
+            values[i, j] = rows.numbers[i, j]
+        for j in range(len(one_hots)):
+            values[i, n_numbers + j] = ids[i, one_hots[j, 0]] == one_hots[j, 1]
+    if tables.n_free > n_numbers + len(one_hots):
+        overlap.overlap(tokens, tables.pairs, tables.gram_weights, values, n_numbers + len(one_hots))
+    return Parts(tokens, keys, entries, ids, values)
+
+
+@kernel
+def _terms(tables: Tables, parts: Parts, codes: np.ndarray) -> Terms:
+    """Write the label-free columns into `codes`, and return the terms of the linear score."""
+    quantise(parts.values, tables.free_cuts, codes, np.int64(0))  # type: ignore[arg-type]
+    return make_terms(parts.tokens, parts.keys, codes, tables.free_levels, tables.pairs, tables.term_kinds)
+
+
+@kernel
+def _label_columns(tables: Tables, parts: Parts, terms: Terms, views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    linear = linear_score(terms, views, tables.linear_weights, tables.linear_base)
+    values = np.empty((len(views), tables.n_columns - tables.n_free), np.float32)
+    read_counts(parts.entries, views, tables.counts, values)
+    first = parts.entries.shape[1] * tables.counts.shape[2]
+    for i in range(len(views)):
+        for k in range(values.shape[1] - first):
+            values[i, first + k] = linear[i, k]
+    return values, linear
+
+
+@kernel
+def encode(tables: Tables, rows: Rows, views: np.ndarray, spare_columns: int) -> Encoded:
+    """The rows' codes, with room after them for embeddings."""
+    parts = _parts(tables, rows)
+    codes = np.empty((len(views), tables.n_columns + spare_columns), np.uint8)
+    values, linear = _label_columns(tables, parts, _terms(tables, parts, codes), views)
+    quantise(values, tables.label_cuts, codes, tables.n_free)
+    return Encoded(parts.tokens, parts.ids, codes, linear)

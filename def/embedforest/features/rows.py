@@ -1,8 +1,12 @@
 """A model's input columns, and rows of them packed for the kernels."""
 
-from collections.abc import Mapping
+import math
+from array import array
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +17,6 @@ from embedforest.features.text import fold_case
 from embedforest.tables.columns import as_array, as_numbers, as_seconds, as_strings, require_columns
 
 TIME_PARTS = ("day", "hour", "weekday")
-_SIMPLE_NUMBERS = frozenset({float, int, bool, type(None), np.float64, np.float32, np.int64})
 
 
 class Rows(NamedTuple):
@@ -73,10 +76,10 @@ class Inputs:
 
     def numbers(self, columns: Mapping[str, Any], n_rows: int) -> np.ndarray:
         values = [as_numbers(columns[name], name) for name in self.numeric]
-        for name in self.timestamp:
-            values += _time_parts(as_seconds(columns[name], name))
-        by_column = np.empty((len(values), n_rows), np.float32)
-        with np.errstate(over="ignore"):
+        by_column = np.empty((len(self.number_names), n_rows), np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for name in self.timestamp:
+                values += _time_parts(as_seconds(columns[name], name))
             for row, value in zip(by_column, values, strict=True):
                 row[:] = value
         return np.ascontiguousarray(by_column.T)
@@ -91,36 +94,47 @@ class Inputs:
     def pack_one(self, row: Mapping[str, Any]) -> Rows:
         """One row from a mapping. Common Python types are converted here; all others take `pack`'s route."""
         try:
-            values = [row[name] for name in self.fields]
-            numbers = [row[name] for name in self.numeric]
-            times = [row[name] for name in self.timestamp]
+            values = self._getter(row)
         except KeyError:
             require_columns([str(name) for name in row], self.columns, "The row")
             raise
-        data, bounds = bytearray(), []
-        for field, value in enumerate(values):
+        data, bounds, n_fields = bytearray(), array("q"), len(self.fields)
+        for field, value in enumerate(values[:n_fields]):
             bounds.append(len(data))
             if type(value) is str and value.isascii():
                 data += value.encode()
             elif type(value) is int:
                 data += b"%d" % value
+            elif type(value) is str and field < len(self.text) and value.isprintable():
+                data += fold_case(value).encode()
             elif value is not None:
                 data += self.strings(as_array([value], self.fields[field]), field)[0].as_buffer()
             bounds.append(len(data))
-        if times or not _SIMPLE_NUMBERS.issuperset(map(type, numbers)):
-            matrix = self.numbers({name: as_array([row[name]], name) for name in self.numeric + self.timestamp}, 1)
-        else:
-            matrix = np.array(numbers, np.float32, ndmin=2)
-        return Rows(np.frombuffer(data, np.uint8), np.array(bounds, np.int64).reshape(1, -1, 2), matrix)
+        try:
+            numbers = array("f", values[n_fields : n_fields + len(self.numeric)])
+        except (TypeError, OverflowError):
+            numbers = array("f", (_one(row[name], name, as_numbers) for name in self.numeric))
+        for name in self.timestamp:
+            numbers.extend(_time_parts(_one(row[name], name, as_seconds)))
+        return Rows(
+            np.frombuffer(data, np.uint8),
+            np.ndarray((1, n_fields, 2), np.int64, bounds),
+            np.ndarray((1, len(numbers)), np.float32, numbers),
+        )
+
+    @cached_property
+    def _getter(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        names = self.fields + self.numeric + self.timestamp
+        return itemgetter(*names, names[0])  # the extra name makes it return a tuple even for one column
 
 
 def rows_of(strings: list[pa.Array], numbers: np.ndarray) -> Rows:
     """Rows from canonical strings, one array a field; an array of one value is shared by every row."""
     spans = np.empty((len(numbers), len(strings), 2), np.int64)
     pieces, size = [np.empty(0, np.uint8)], 0
-    for field, array in enumerate(strings if len(numbers) else []):
-        _, offset_buffer, data_buffer = array.buffers()
-        offsets = np.frombuffer(offset_buffer, np.int64, len(array) + 1, array.offset * 8)
+    for field, column in enumerate(strings if len(numbers) else []):
+        _, offset_buffer, data_buffer = column.buffers()
+        offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, column.offset * 8)
         pieces.append(np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]])
         spans[:, field, 0] = offsets[:-1] + (size - offsets[0])
         spans[:, field, 1] = offsets[1:] + (size - offsets[0])
@@ -128,7 +142,15 @@ def rows_of(strings: list[pa.Array], numbers: np.ndarray) -> Rows:
     return Rows(np.concatenate(pieces), spans, numbers)
 
 
-def _time_parts(seconds: np.ndarray) -> list[np.ndarray]:
-    with np.errstate(invalid="ignore"):
-        day = seconds // 86_400
-        return [day, seconds // 3_600 % 24, (day + 3) % 7]
+def _one(value: Any, name: str, convert: Callable[[Any, str], np.ndarray]) -> float:
+    if value is None or type(value) is float or (type(value) is int and abs(value) < 1 << 63):
+        return math.nan if value is None else float(value)
+    if type(value) is datetime:
+        return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
+    return float(convert(as_array([value], name), name)[0])
+
+
+def _time_parts(seconds: Any) -> list[Any]:
+    """For a number or an array of them."""
+    day = seconds // 86_400
+    return [day, seconds // 3_600 % 24, (day + 3) % 7]

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.errors import InputError
-from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding, embed_encoded
+from embedforest.features.embedding import Embedding, stacking_vector
 from embedforest.features.featuriser import Featuriser
-from embedforest.features.quantising import quantise_affine
 from embedforest.features.rows import Rows
 from embedforest.tables.columns import as_table
 from embedforest.tasks.target import Target
@@ -96,14 +95,8 @@ class Model(Scorer):
 
     def stacking_vector(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The rows' codes, plain columns first, and the score that the forest adds to. This is the paper's T1."""
-        encoded = self.featuriser.encode(rows, spare_columns=self.embedding_scale.shape[1])
-        offset = encoded.linear * self.linear_weight
-        if self.embedding is not None:
-            values = embed_encoded(self.embedding, encoded)
-            quantise_affine(values, self.embedding_scale, EMBEDDING_LEVELS, encoded.codes, self.featuriser.n_columns)
-            if self.head_weight:
-                offset += values[:, -offset.shape[1] :] * self.head_weight
-        return encoded.codes, offset
+        tables, scale = self.featuriser.tables, self.embedding_scale
+        return stacking_vector(tables, self.embedding, scale, self.linear_weight, self.head_weight, rows)
 
     def raw_scores(self, rows: Rows) -> np.ndarray:
         codes, offset = self.stacking_vector(rows)

@@ -136,7 +136,9 @@ class _Builder:
         scale = self.scale if stack_weight else self.scale[:, :0].copy()
         forest = Forest.combine(parts, featuriser.n_columns + scale.shape[1], np.full(target.n_outputs, blend.bias))
         embedding = self.embedding if stack_weight else None
-        return Model(target, featuriser, embedding, scale, forest, sum(weights.values()) - head_weight, head_weight)
+        return Model(
+            target, featuriser, embedding, scale, forest, float(sum(weights.values()) - head_weight), head_weight
+        )
 
 
 def _n_trees(candidate: Candidate) -> int:

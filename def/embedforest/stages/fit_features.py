@@ -212,7 +212,7 @@ def _count(
 
 
 def _terms(featuriser: Featuriser, rows: Rows) -> linear.Terms:
-    return featuriser.terms(featuriser.parts(rows), np.empty((rows.size, featuriser.n_free), np.uint8))
+    return featuriser.terms(featuriser.parts(rows))
 
 
 def _choose_spreads(counter: Counter, featuriser: Featuriser, sample: Shard, base: np.ndarray) -> np.ndarray:
@@ -272,11 +272,7 @@ def fit_features(run: Run, prepared: Stage) -> Stage:
         )
         if featuriser.term_kinds.any():
             featuriser = _fit_linear(counter, featuriser, sample, parts, base, report)
-        values = []
-        for block in sample.blocks():
-            made = featuriser.parts(block.rows)
-            terms = featuriser.terms(made, np.empty(made.values.shape, np.uint8))
-            values.append(featuriser.label_columns(made, terms, block.slots)[0])
+        values = [featuriser.label_values(block.rows, block.slots) for block in sample.blocks()]
         featuriser = replace(featuriser, label_cuts=quantile_cuts(np.concatenate(values)))
         storage.write_arrays(f"{folder}/featuriser.npz", featuriser.to_arrays())
         atoms = inputs.fields + inputs.number_names

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import logging
 import os
+import secrets
+import site
 import tempfile
 import threading
 import time
@@ -23,6 +25,7 @@ from embedforest.stages.executor import Executor, Job, Result, local_cores
 REPORT_SECONDS = 0.5
 # A Ray that we start stays on loopback and reports to nobody. Ray reads these as it is imported.
 LOCAL_RAY = {
+    "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -171,7 +174,8 @@ def _cpus_a_worker(workers: int, gpu: bool) -> int:
 @contextmanager
 def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
     """Join the cluster, or start a private Ray on this machine with a CPU slot for every worker."""
-    with mock.patch.dict(os.environ, {} if on_cluster else LOCAL_RAY), tempfile.TemporaryDirectory() as home:
+    local = LOCAL_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "PYTHONUSERBASE": site.getuserbase()}
+    with mock.patch.dict(os.environ, {} if on_cluster else local), tempfile.TemporaryDirectory() as home:
         import ray
 
         ours = not ray.is_initialized()
