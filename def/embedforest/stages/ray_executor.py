@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import pickle
 import secrets
 import site
 import tempfile
@@ -73,7 +74,7 @@ def _run_worker(config: dict[str, Any]) -> None:
 
     gang = Gang(rank, context.get_world_size(), ray.util.get_node_ip_address(), config["threads"], gather, report)
     try:
-        result = config["function"](gang)
+        result = pickle.loads(config["function"])(gang)
     except InputError as error:
         ray.get(hub.post.remote("refusal", str(error)))
         raise
@@ -127,10 +128,9 @@ class RayExecutor(Executor):
             from ray.train.torch import TorchTrainer as trainer  # type: ignore[no-redef]
         logging.getLogger("ray.train").setLevel(logging.ERROR)
         hub: Any = ray.remote(num_cpus=0)(_Hub).options(max_concurrency=10_000).remote(workers)
-        threads = _cpus_a_worker(workers, gpu) if self.on_cluster else 1
-        config = {"function": function, "hub": hub, "threads": threads}
-        if not self.on_cluster:
-            config["threads"] = max(local_cores() // workers, 1)
+        threads = _cpus_a_worker(workers, gpu)
+        # As bytes, so that Ray Train's controller and helper actors don't each import the training libraries.
+        config = {"function": pickle.dumps(function), "hub": hub, "threads": threads}
         scaling = ray.train.ScalingConfig(
             num_workers=workers, use_gpu=gpu, resources_per_worker={"CPU": threads, **({"GPU": 1} if gpu else {})}
         )
