@@ -188,7 +188,7 @@ def test_folds_follow_a_column_that_is_new_in_validation():
     assert folds_like_validation(train, valid + np.array([0, 200])) == 1
 
 
-def test_only_the_combination_that_matters_is_selected():
+def test_the_combination_that_matters_is_selected_first_and_useless_numbers_never():
     rng = np.random.default_rng(0)
     ids, fold = rng.integers(12, size=(8_000, 5)), np.arange(8_000) % 5
     labels = (rng.random(8_000) < rng.random((12, 12))[ids[:, 1], ids[:, 3]]).astype(np.float32)
@@ -203,7 +203,8 @@ def test_only_the_combination_that_matters_is_selected():
         return features
 
     nothing = np.empty((8_000, 0))
-    assert select_families(counted, nothing, labels, np.ones(8_000), 5, nothing, 8)[5:] == [(1, 3)]
+    assert select_families(counted, nothing, labels, np.ones(8_000), 5, nothing, 8)[5] == (1, 3)
+    assert select_families(counted, nothing, labels, np.ones(8_000), 0, ids, 8) == [(1, 3)]
 
 
 def test_the_linear_model_approaches_the_l2_optimum_and_lanes_learn_apart():

@@ -74,7 +74,7 @@ class Features(Section):
     grams: Annotated[int, Field(ge=16, le=1 << 22)] = 49_292
     top_ids: Count = 10_000
     counting: bool = True
-    combinations: Annotated[int, Field(ge=0, le=64)] = 24
+    combinations: Annotated[int, Field(ge=0, le=256)] = 48
     max_keys: Annotated[int, Field(ge=1, le=1 << 28)] = 4_000_000
     overlap: bool = True
     linear_score: bool = True

@@ -7,7 +7,9 @@ import numpy as np
 
 MAX_SINGLES, MIN_REPEATS = 64, 8  # number columns tried as keys, and how many rows a value they need
 MAX_ATOMS = 12  # the columns that are best alone, among which pairs and triples are tried
-MIN_GAIN = 14.0  # in chi-squared units: about what the luckiest of 300 useless candidates gains
+# Gains are in chi-squared units. A family with a number must beat the luckiest of 300 useless candidates. Families of
+# IDs and texts pay even when each adds little, since the forest averages their noise; only duplicates are turned away.
+NUMBER_GAIN, FIELD_GAIN = 14.0, 0.5
 _BLOCK = 2  # candidates counted at a time, so that their table stays small
 
 Family = tuple[int, ...]
@@ -51,7 +53,8 @@ def select_families(
     candidates = [*singles[n_fields:], *crosses]
     matrix = np.hstack([centred(others), alone, *([columns_of(crosses)] if crosses else []), target])
     first = others.shape[1] + 2 * n_fields
-    picks = _forward_selection((matrix.T @ matrix).astype(np.float64), first, len(weights), limit)
+    least = np.array([FIELD_GAIN if max(family) < n_fields else NUMBER_GAIN for family in candidates]) / len(weights)
+    picks = _forward_selection((matrix.T @ matrix).astype(np.float64), first, least, limit)
     return chosen + [candidates[pick] for pick in picks]
 
 
@@ -61,7 +64,7 @@ def _repeating_columns(numbers: np.ndarray) -> list[int]:
     return list(islice(repeating, MAX_SINGLES))
 
 
-def _forward_selection(gram: np.ndarray, first: int, n_rows: int, limit: int) -> list[int]:
+def _forward_selection(gram: np.ndarray, first: int, least_gains: np.ndarray, limit: int) -> list[int]:
     """Greedy picks among the column pairs from `first` on. The last column is the target."""
     spread = gram.diagonal().copy()
 
@@ -74,10 +77,11 @@ def _forward_selection(gram: np.ndarray, first: int, n_rows: int, limit: int) ->
     picks: list[int] = []
     while len(picks) < limit and gram[-1, -1] > 1e-4 * spread[-1]:
         covariance = gram[-1, first:-1]
-        gains = n_rows * covariance**2 / (gram.diagonal()[first:-1] + 0.01 * spread[first:-1] + 1e-9) / gram[-1, -1]
+        gains = covariance**2 / (gram.diagonal()[first:-1] + 0.01 * spread[first:-1] + 1e-9) / gram[-1, -1]
         gains[1::2] *= covariance[1::2] > 0  # a rate that predicts backwards is an artefact of the folds
         gains = gains[::2] + gains[1::2]
-        if gains.max() < MIN_GAIN:
+        gains *= gains >= least_gains
+        if not gains.any():
             break
         picks.append(int(gains.argmax()))
         project_out(first + 2 * picks[-1])

@@ -104,13 +104,37 @@ def stacking_vector(
     """
     encoded = encode(tables, rows, np.zeros(len(rows.numbers), np.int64), scale.shape[1])
     offset = np.empty(encoded.linear.shape)
-    for i in range(offset.shape[0]):
-        for k in range(offset.shape[1]):
+    for i in range(len(offset)):
+        for k in range(encoded.linear.shape[1]):
             offset[i, k] = linear_weight * encoded.linear[i, k]
     if layer is not None:
         values = embed_encoded(layer, encoded)
         quantise_affine(values, scale, np.int64(EMBEDDING_LEVELS), encoded.codes, tables.n_columns)  # type: ignore[arg-type]
-        for i in range(offset.shape[0]):
+        for i in range(len(offset)):
             for k in range(len(layer.head_bias)):
                 offset[i, k] += head_weight * values[i, k - len(layer.head_bias)]
     return encoded.codes, offset
+
+
+@kernel
+def network_stack(layer: Embedding, encoded: Encoded, width: int) -> np.ndarray:
+    """The residual units' input: embeddings and dot products, then as many of the last dense inputs as fill `width`."""
+    dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
+    values = embed(layer, encoded.tokens, encoded.ids, dense)
+    n_learned = layer.bias.size + len(layer.dot_pairs)
+    if width == n_learned == values.shape[1]:
+        return values
+    stack = np.empty((len(values), width), np.float32)
+    for i in range(len(values)):
+        for j in range(n_learned):
+            stack[i, j] = values[i, j]
+        for j in range(n_learned, width):
+            stack[i, j] = dense[i, j - width]
+    return stack
+
+
+@kernel
+def network_inputs(tables: Tables, layer: Embedding, width: int, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Raw rows to `network_stack` and the linear score: the baseline's twin of `stacking_vector`."""
+    encoded = encode(tables, rows, np.zeros(len(rows.numbers), np.int64), np.int64(0))  # type: ignore[arg-type]
+    return network_stack(layer, encoded, width), encoded.linear

@@ -43,7 +43,7 @@ class Tables(NamedTuple):
     gram_weights: np.ndarray
     pairs: np.ndarray
     families: np.ndarray
-    index: np.ndarray
+    index: np.ndarray  # type: ignore[assignment]  # it hides tuple.index
     vocabulary: np.ndarray
     one_hots: np.ndarray
     free_cuts: np.ndarray
@@ -112,8 +112,8 @@ class Featuriser:
     @cached_property
     def tables(self) -> Tables:
         arrays = {name: array for name, array in self.to_arrays().items() if name in Tables._fields}
-        sizes = len(self.inputs.text), self.inputs.n_bags, self.n_free, self.n_columns
-        return Tables(*sizes, level_counts(self.free_cuts), **arrays)
+        n_texts, n_bags = len(self.inputs.text), self.inputs.n_bags
+        return Tables(n_texts, n_bags, self.n_free, self.n_columns, level_counts(self.free_cuts), **arrays)
 
     def tokenise(self, rows: Rows) -> Tokens:
         return tokenise(rows.data, rows.spans, len(self.inputs.text), self.inputs.n_bags, len(self.gram_weights))

@@ -10,12 +10,11 @@ from embedforest.serving.registry import MODEL_ARTIFACT
 
 
 class EmbedForestModel(PythonModel):
-    _skip_type_hint_validation = True
-
     def load_context(self, context: Any) -> None:
         self.model = embedforest.load(context.artifacts[MODEL_ARTIFACT])
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+        """Without annotations, since MLflow would validate the input against them."""
         return self.model.predict(model_input)
 
 

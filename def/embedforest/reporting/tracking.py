@@ -82,7 +82,7 @@ def log_model(mlflow: Any, model: Model) -> str:
     inputs = types.Schema([types.ColSpec(types.AnyType(), name) for name in model.columns])
     shape = (-1, len(model.classes)) if model.target.task == "multiclass" else (-1,)
     outputs = types.Schema([types.TensorSpec(np.dtype(np.float64), shape)])
-    # It warns about type hints and an input example, which would put a user's row in the tracking store.
+    # It warns about the lack of type hints and of an input example, which would put a user's row in the tracking store.
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore", category=UserWarning):
         save_model(model, f"{scratch}/{MODEL_ARTIFACT}")
         info = mlflow.pyfunc.log_model(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedforest.features.embedding import Embedding, dense_inputs, embed
+from embedforest.features.embedding import Embedding, network_inputs, network_stack
 from embedforest.features.featuriser import Encoded
 from embedforest.features.rows import Rows
 from embedforest.serving.model import Scorer
@@ -33,16 +33,11 @@ class Baseline(Scorer):
     embedding: Embedding
     layers: DeepLayers
 
-    def stacking_vector(self, encoded: Encoded) -> np.ndarray:
-        layer = self.embedding
-        dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
-        n_learned = layer.bias.size + len(layer.dot_pairs)
-        learned = embed(layer, encoded.tokens, encoded.ids, dense)[:, :n_learned]
-        n_dense = len(self.layers.weights[0]) - n_learned
-        return np.hstack([learned, dense[:, dense.shape[1] - n_dense :]]) if n_dense else learned
+    def _score(self, stack: np.ndarray, linear: np.ndarray) -> np.ndarray:
+        return linear * self.layers.gate + self.layers(stack)
 
     def score_encoded(self, encoded: Encoded) -> np.ndarray:
-        return encoded.linear * self.layers.gate + self.layers(self.stacking_vector(encoded))
+        return self._score(network_stack(self.embedding, encoded, len(self.layers.weights[0])), encoded.linear)
 
     def raw_scores(self, rows: Rows) -> np.ndarray:
-        return self.score_encoded(self.featuriser.encode(rows)).astype(np.float64)
+        return self._score(*network_inputs(self.featuriser.tables, self.embedding, len(self.layers.weights[0]), rows))

@@ -27,7 +27,7 @@ def _embed(features: Stage, network: Stage, folder: str, scale: np.ndarray, job:
     codes = np.pad(plain, ((0, 0), (0, scale.shape[1])))
     for at in range(0, part.rows, BLOCK_ROWS):
         values = _embedded(features, network, table.slice(at, BLOCK_ROWS))
-        quantise_affine(values, scale.copy(), EMBEDDING_LEVELS, codes[at : at + BLOCK_ROWS], plain.shape[1])
+        quantise_affine(values, scale, EMBEDDING_LEVELS, codes[at : at + BLOCK_ROWS], plain.shape[1])
         if n_head:
             offset[at : at + BLOCK_ROWS] = values[:, -n_head:]
     columns = {name: table[name] for name in TRUTH}
@@ -49,4 +49,4 @@ def embed(run: Run, features: Stage, featurised: Stage, network: Stage) -> Stage
 
 
 def scale_of(embedded: Stage) -> np.ndarray:
-    return storage.read_arrays(embedded.url("scale.npz"))["scale"]
+    return embedded.arrays("scale")["scale"]

@@ -7,7 +7,7 @@ shard, each job keeping a table of bounded size: one pass finds the most frequen
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +97,7 @@ class Counter:
     def exact_sums(
         self, families: np.ndarray, keys: np.ndarray, parts: Sequence[Part]
     ) -> tuple[np.ndarray, np.ndarray]:
-        index, (sums, totals) = counting.build_index(keys.copy()), self.zeros(len(keys))
+        index, (sums, totals) = counting.build_index(keys), self.zeros(len(keys))
         for part in parts:
             shard = read_shard(self.inputs, self.slots, part)
             entries = counting.find_entries(counting.make_keys(shard.whole, shard.rows.numbers, families), index)
@@ -287,10 +287,4 @@ def fit_features(run: Run, prepared: Stage) -> Stage:
 
 
 def featuriser_of(features: Stage) -> Featuriser:
-    return Featuriser(inputs_of(features), **cached_arrays(features.url("featuriser.npz")))
-
-
-@lru_cache(maxsize=2)
-def cached_arrays(url: str) -> storage.Arrays:
-    """A worker runs many jobs of one stage. A committed stage's files never change."""
-    return storage.read_arrays(url)
+    return Featuriser(inputs_of(features), **features.arrays("featuriser"))

@@ -12,7 +12,7 @@ from embedforest.gang import Gang
 from embedforest.reporting.progress import Report
 from embedforest.serving.baseline import DeepLayers
 from embedforest.stages.featurise import encoded_of
-from embedforest.stages.fit_features import cached_arrays, featuriser_of
+from embedforest.stages.fit_features import featuriser_of
 from embedforest.stages.parts import MAX_STOPPING_ROWS, Part, matrix_of, parts_of, share, total_rows, truth_of
 from embedforest.stages.prepare import target_of
 from embedforest.stages.run import Manifest, Run, Stage
@@ -86,7 +86,7 @@ def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage)
 
 def network_of(network: Stage, name: str) -> tuple[Embedding, DeepLayers]:
     """When the embeddings trained on every row and without a head, their network is the baseline too."""
-    arrays = cached_arrays(network.url(f"{name if name in network.manifest['curves'] else EMBEDDINGS}.npz"))
+    arrays = network.arrays(name if name in network.manifest["curves"] else EMBEDDINGS)
     layers = range((len(arrays) - len(Embedding._fields)) // 2)
     weights, biases = ([arrays[f"{kind}_{n}"] for n in layers] for kind in LAYER_PARTS)
     return Embedding(*(arrays[field] for field in Embedding._fields)), DeepLayers(weights, biases, arrays["gate"])

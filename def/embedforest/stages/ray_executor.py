@@ -93,8 +93,8 @@ class RayExecutor(Executor):
         if len(jobs) == 1 and not self.on_cluster:
             yield function(jobs[0])
             return
-        task: Any = ray.remote(lambda function, job: function(job))
-        shared = ray.put(function)
+        task: Any = ray.remote(lambda pickled, job: pickle.loads(pickled)(job))
+        shared = ray.put(pickle.dumps(function))  # Ray's own arrays are read-only, which kernels would compile anew for
         window = 2 * max(self.workers, int(ray.cluster_resources().get("CPU", 1)))
         waiting = (task.remote(shared, job) for job in jobs)
         running = deque(itertools.islice(waiting, window))

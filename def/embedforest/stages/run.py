@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from embedforest import __version__, storage
@@ -24,6 +25,15 @@ class Stage:
 
     def url(self, name: str) -> str:
         return f"{self.folder}/{name}"
+
+    def arrays(self, name: str) -> storage.Arrays:
+        return _read_once(self.url(f"{name}.npz"), self.manifest["seconds"])
+
+
+@lru_cache(maxsize=4)
+def _read_once(url: str, _attempt: float) -> storage.Arrays:
+    """A worker runs many jobs of one stage. A committed file changes only if its stage is deleted and done again."""
+    return storage.read_arrays(url)
 
 
 @dataclass(frozen=True)
