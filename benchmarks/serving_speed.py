@@ -37,7 +37,7 @@ PAPER = [
     f"features.numeric={SyntheticLog(1, 300).dense_names}",
     "network={width: 128, numbers: embedded, head: false, dot_products: false, embedding_rate: 0.01, epochs: 1}",
     "forest={rows: all, rounds: 678, patience: 678}",
-    "forest.lightgbm={num_leaves: 128, learning_rate: 0.002, feature_fraction: 0.05, lambda_l2: 100}",
+    "forest.lightgbm={num_leaves: 128, learning_rate: 0.002, feature_fraction: 0.05, lambda_l2: 0}",
 ]
 
 
@@ -104,7 +104,8 @@ def against_the_stock_stack(work):
     stock, frame = serving_peers.StockStack(model), table.select(model.columns).to_pandas()
     runners = {"embedforest": runner(model, table)} | network_runners(model, work / "paper", table)
     runners["scikit-learn, torch, LightGBM"] = (stock.predict_one, runners["embedforest"][1], stock.predict, frame)
-    race(f"paper's shape, {model.forest.n_trees} trees", runners)
+    leaves = (model.forest.nodes.left < 0).sum() / model.forest.n_trees
+    race(f"paper's shape, {model.forest.n_trees} trees of {leaves:.0f} leaves", runners)
     print_table([measure_latency(model, table)])
 
 

@@ -24,5 +24,14 @@ def kernel(function: F) -> F:
     from a file must be validated first. Numba's cache notices changes only in a kernel's own file, so the cached
     name carries a digest of its folder. A kernel may therefore call only kernels of its own folder.
     """
+    return _compiled(function)
+
+
+def inner_loop(function: F) -> F:
+    """A kernel that allocates nothing, and so can skip the atomic reference count of each slice and call."""
+    return _compiled(function, _nrt=False)
+
+
+def _compiled(function: F, **options: Any) -> F:
     function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)).parent)}"
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function))

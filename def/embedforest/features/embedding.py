@@ -9,7 +9,7 @@ from embedforest.features.quantising import quantise_affine
 from embedforest.features.rows import Rows
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, Tokens
 from embedforest.features.vectors import dot, sum_rows
-from embedforest.jit import kernel
+from embedforest.jit import inner_loop, kernel
 
 START_BIAS = 0.25  # where every embedding starts, and what dot products are centred on
 EMBEDDING_LEVELS = 64  # finer codes only slow the forest down
@@ -51,12 +51,29 @@ def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray) 
     A bag's embedding is ReLU(bias + the sum of its grams' rows / sqrt(grams)). Sums run in registers, a vector of
     outputs at a time, in one fixed order. A bag with the same tokens as the row above copies that row's embedding.
     """
+    out = np.empty((len(ids), layer.bias.size + len(layer.dot_pairs) + len(layer.head_bias)), np.float32)
+    number_rows = np.empty(len(layer.number_weights), np.int32)
+    for j in range(len(number_rows)):
+        number_rows[j] = j
+    _embed_rows(
+        layer, tokens, ids, dense, number_rows, np.empty(layer.bias.size * bool(len(layer.dot_pairs)), np.float32), out
+    )
+    return out
+
+
+@inner_loop
+def _embed_rows(
+    layer: Embedding,
+    tokens: Tokens,
+    ids: np.ndarray,
+    dense: np.ndarray,
+    number_rows: np.ndarray,
+    centred: np.ndarray,
+    out: np.ndarray,
+) -> None:
     table, bias, spans = layer.table, layer.bias, tokens.spans
     n_embeddings, width = bias.shape
     n_bags, n_dots, n_stacked = spans.shape[1], len(layer.dot_pairs), bias.size + len(layer.dot_pairs)
-    out = np.empty((len(ids), n_stacked + len(layer.head_bias)), np.float32)
-    number_rows = np.arange(len(layer.number_weights)).astype(np.int32)
-    centred = np.empty(bias.size if n_dots else 0, np.float32)
     for i in range(len(ids)):
         row = out[i]
         for e in range(n_embeddings):
@@ -85,7 +102,6 @@ def embed(layer: Embedding, tokens: Tokens, ids: np.ndarray, dense: np.ndarray) 
             weights = layer.head_weights[k]
             linear = dot(row[:n_stacked], weights) + dot(dense[i], weights[n_stacked:])
             row[n_stacked + k] = layer.head_bias[k] + linear
-    return out
 
 
 @kernel

@@ -12,7 +12,7 @@ import numpy as np
 from embedforest.features.overlap import find_word
 from embedforest.features.quantising import MISSING
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END, Tokens, mix
-from embedforest.jit import kernel
+from embedforest.jit import inner_loop, kernel
 
 # The kinds of term. A cross pairs a word of a shorter text, or that whole text, with a word of a longer one.
 KEY, BIN, WORD, BIGRAM, GRAM, MATCH, WORD_CROSS, TEXT_CROSS = range(8)
@@ -39,8 +39,7 @@ def make_terms(
     tokens: Tokens, keys: np.ndarray, codes: np.ndarray, levels: np.ndarray, pairs: np.ndarray, used: np.ndarray
 ) -> Terms:
     """The terms of the kinds marked in `used`. The first len(levels) columns of `codes` are binned."""
-    spans, words, n_rows = tokens.spans, tokens.words, len(keys)
-    pairs = pairs[:MAX_CROSSED_PAIRS]
+    spans, n_rows, pairs = tokens.spans, len(keys), pairs[:MAX_CROSSED_PAIRS]
     room = n_rows * (keys.shape[1] + len(levels))
     for i in range(n_rows):
         for f in range(spans.shape[1]):
@@ -50,6 +49,21 @@ def make_terms(
             room += (n_short + 1) * (MAX_LONG_WORDS + 1)
     starts = np.zeros(n_rows + 1, np.int64)
     hashes, values, kinds = np.empty(room, np.uint32), np.empty(room, np.float32), np.empty(room, np.uint8)
+    _fill_terms(tokens, keys, codes, levels, pairs, used, Terms(starts, hashes, values, kinds))
+    return Terms(starts, hashes[: starts[-1]], values[: starts[-1]], kinds[: starts[-1]])
+
+
+@inner_loop
+def _fill_terms(
+    tokens: Tokens,
+    keys: np.ndarray,
+    codes: np.ndarray,
+    levels: np.ndarray,
+    pairs: np.ndarray,
+    used: np.ndarray,
+    out: Terms,
+) -> None:
+    spans, grams, words, (starts, hashes, values, kinds) = tokens.spans, tokens.grams, tokens.words, out
 
     def put(at: int, kind: int, salt: np.uint64, token: np.uint64, value: float) -> int:
         place = np.uint64(at)
@@ -57,7 +71,7 @@ def make_terms(
         return at + 1
 
     at = 0
-    for i in range(n_rows):
+    for i in range(len(keys)):
         for k in range(keys.shape[1] * used[KEY]):
             at = put(at, KEY, np.uint64(KEY), keys[i, k], 1.0)
         for j in range(len(levels) * used[BIN]):
@@ -67,15 +81,15 @@ def make_terms(
             begin = spans[i, f, WORD_BEGIN]
             end = min(spans[i, f, WORD_END], begin + MAX_WORDS)
             value = 1 / np.sqrt(end - begin)
-            for w in range(begin, end * used[WORD]):
-                at = put(at, WORD, np.uint64(8 * f + WORD), words[w], value)
+            for word in words[begin : end * used[WORD]]:
+                at = put(at, WORD, np.uint64(8 * f + WORD), word, value)
             for w in range(begin + 1, end * used[BIGRAM]):
                 at = put(at, BIGRAM, words[w - 1] + np.uint64(8 * f + BIGRAM), words[w], value)
             begin = spans[i, f, GRAM_BEGIN]
             end = min(spans[i, f, GRAM_END], begin + MAX_GRAMS)
             value = 1 / np.sqrt(end - begin)
             for g in range(begin, end * used[GRAM]):
-                at = put(at, GRAM, np.uint64(8 * f + GRAM), np.uint64(tokens.grams[g]), value)
+                at = put(at, GRAM, np.uint64(8 * f + GRAM), np.uint64(grams[np.uint64(g)]), value)
         for p in range(len(pairs)):
             short, long = pairs[p, 0], pairs[p, 1]
             begin, long_begin = spans[i, short, WORD_BEGIN], spans[i, long, WORD_BEGIN]
@@ -86,26 +100,27 @@ def make_terms(
                 if used[MATCH]:
                     found = find_word(tokens.grams, tokens.word_starts, w, long_begin, long_end) >= 0
                     at = put(at, MATCH, np.uint64(16 * p + 8 * found + MATCH), words[w], 1.0)
-                for other in range(long_begin, long_end * used[WORD_CROSS]):
-                    at = put(at, WORD_CROSS, words[w] + np.uint64(8 * p + WORD_CROSS), words[other], value)
+                salt = words[w] + np.uint64(8 * p + WORD_CROSS)
+                for other in words[long_begin : long_end * used[WORD_CROSS]]:
+                    at = put(at, WORD_CROSS, salt, other, value)
             value = 1 / np.sqrt(long_end - long_begin)
-            for other in range(long_begin, long_end * used[TEXT_CROSS]):
-                at = put(at, TEXT_CROSS, tokens.whole[i, short] + np.uint64(8 * p + TEXT_CROSS), words[other], value)
+            salt = tokens.whole[i, short] + np.uint64(8 * p + TEXT_CROSS)
+            for other in words[long_begin : long_end * used[TEXT_CROSS]]:
+                at = put(at, TEXT_CROSS, salt, other, value)
         starts[i + 1] = at
-    return Terms(starts, hashes[:at], values[:at], kinds[:at])
 
 
 @kernel
 def linear_score(terms: Terms, lanes: np.ndarray, weights: np.ndarray, base: np.ndarray) -> np.ndarray:
     """Each row's score (rows, outputs) in its lane of weights (buckets, lanes, outputs) and base (lanes, outputs)."""
-    mask = np.uint32(len(weights) - 1)
+    mask, flat, stride = np.uint64(len(weights) - 1), weights.ravel(), np.uint64(base.size)
+    hashes, values = terms.hashes, terms.values
     scores = np.empty((len(lanes), base.shape[1]), np.float32)
     for i in range(len(lanes)):
-        lane = np.uint64(lanes[i])
         for k in range(base.shape[1]):
-            total = base[lane, k]
+            total, first = base[lanes[i], k], np.uint64(lanes[i] * base.shape[1] + k)
             for t in range(np.uint64(terms.starts[i]), np.uint64(terms.starts[i + 1])):
-                total += weights[terms.hashes[t] & mask, lane, k] * terms.values[t]
+                total += flat[(hashes[t] & mask) * stride + first] * values[t]
             scores[i, k] = total
     return scores
 

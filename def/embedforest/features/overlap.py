@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END, Tokens
-from embedforest.jit import kernel
+from embedforest.jit import inner_loop, kernel
 
 MAX_PAIRS = 10
 MAX_WORDS = 64  # word matching is quadratic, so it reads only a text's first words
@@ -55,7 +55,7 @@ def _count_documents(grams: np.ndarray, spans: np.ndarray, documents: np.ndarray
             last_seen[gram] = i + 1
 
 
-@kernel
+@inner_loop
 def find_word(grams: np.ndarray, word_starts: np.ndarray, word: int, begin: int, end: int) -> int:
     """Where among the words from `begin` to `end` a word first occurs, give or take a two-letter ending; else -1."""
     start, size = word_starts[word], word_starts[word + 1] - word_starts[word]
@@ -80,14 +80,20 @@ def overlap(tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, plain: np.nd
 
     One byte a gram marks which of the two texts holds it, so sets are compared without sorting or hashing.
     """
-    spans, grams, word_starts = tokens.spans, tokens.grams, tokens.word_starts
-    marks = np.zeros(len(weights) if len(pairs) else 0, np.uint8)
+    _compare(tokens, pairs, weights, plain, first_column, np.zeros(len(weights) if len(pairs) else 0, np.uint8))
+
+
+@inner_loop
+def _compare(
+    tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, plain: np.ndarray, first_column: int, marks: np.ndarray
+) -> None:
+    spans, grams, word_starts = tokens.spans, tokens.grams.view(np.uint32), tokens.word_starts
     for i in range(len(spans)):
         at = first_column
         for f in range(spans.shape[1]):
             rarity = np.float32(0)
-            for g in range(spans[i, f, GRAM_BEGIN], spans[i, f, GRAM_END]):
-                rarity += weights[np.uint32(grams[g])]
+            for gram in grams[spans[i, f, GRAM_BEGIN] : spans[i, f, GRAM_END]]:
+                rarity += weights[gram]
             letters = spans[i, f, GRAM_END] - spans[i, f, GRAM_BEGIN]
             plain[i, at] = spans[i, f, WORD_END] - spans[i, f, WORD_BEGIN]
             plain[i, at + 1] = letters
@@ -95,8 +101,8 @@ def overlap(tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, plain: np.nd
             at += _N_LENGTHS
         for p in range(len(pairs)):
             a, b = pairs[p, 0], pairs[p, 1]
-            short = grams[spans[i, a, GRAM_BEGIN] : spans[i, a, GRAM_END]].view(np.uint32)
-            long = grams[spans[i, b, GRAM_BEGIN] : spans[i, b, GRAM_END]].view(np.uint32)
+            short = grams[spans[i, a, GRAM_BEGIN] : spans[i, a, GRAM_END]]
+            long = grams[spans[i, b, GRAM_BEGIN] : spans[i, b, GRAM_END]]
             short_weight, long_weight, shared_weight, shared = np.float32(0), np.float32(0), np.float32(0), 0
             for gram in long:
                 long_weight += weights[gram] * np.float32(marks[gram] == 0)
@@ -118,8 +124,8 @@ def overlap(tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, plain: np.nd
             matched, in_sequence, earliest, place = 0, 0, MAX_WORDS, -1
             for word in range(begin, end):
                 found = 0
-                for g in range(word_starts[word], word_starts[word + 1]):
-                    found += marks[np.uint32(grams[g])] >= _IN_LONG
+                for gram in grams[word_starts[word] : word_starts[word + 1]]:
+                    found += marks[gram] >= _IN_LONG
                 share = found / (word_starts[word + 1] - word_starts[word])
                 least, first = (share, share) if word == begin else (min(least, share), first)
                 before, place = place, find_word(grams, word_starts, word, long_begin, long_end) if found else -1

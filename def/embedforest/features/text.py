@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedforest.jit import kernel
+from embedforest.jit import inner_loop, kernel
 
 GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END = range(4)
 _SEPARATOR = 0x1F
@@ -70,7 +70,7 @@ def _gram(window: np.uint64, n_grams: int) -> np.int32:
     return np.int32((((window * _GOLDEN) >> np.uint64(32)) * np.uint64(n_grams)) >> np.uint64(32))
 
 
-@kernel
+@inner_loop
 def _hash_bytes(value: np.ndarray) -> np.uint64:
     h = _SEED
     for byte in value:
@@ -78,7 +78,7 @@ def _hash_bytes(value: np.ndarray) -> np.uint64:
     return mix(h, _SEED)
 
 
-@kernel
+@inner_loop
 def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> tuple[np.uint64, int, int]:
     """Append a text's grams and words. A word ends at a space, at punctuation, or between a letter and a digit.
 
@@ -88,7 +88,7 @@ def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> 
     whole, word, window = _SEED, _SEED, np.uint64(0)
     previous, at = _SPACE, 0
     while at <= len(text):
-        code = np.uint64(_LOWER[text[at]] if at < len(text) else 32)
+        code = np.uint64(_LOWER[text[np.uint64(at)]] if at < len(text) else 32)
         at += 1
         if code < 128:
             kind = int(_KIND[code])
@@ -102,7 +102,7 @@ def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> 
         if code > 32:
             whole = (whole ^ code) * _PRIME
         if kind != previous and previous != _SPACE:
-            grams[g] = _gram(window << np.uint64(22), n_grams)
+            grams[np.uint64(g)] = _gram(window << np.uint64(22), n_grams)
             g += 1
             words[w] = word
             w += 1
@@ -113,13 +113,13 @@ def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> 
             word = (word ^ code) * _PRIME
             window = window << np.uint64(21) | code
             if kind == previous:
-                grams[g] = _gram(window << np.uint64(1), n_grams)
+                grams[np.uint64(g)] = _gram(window << np.uint64(1), n_grams)
                 g += 1
         previous = kind
     return mix(whole, _SEED), g, w
 
 
-@kernel
+@inner_loop
 def _split_list(items: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> tuple[np.uint64, int, int]:
     """Append a list's items. The hash of the whole is a sum, so it ignores their order."""
     whole, start = _SEED, 0
@@ -151,7 +151,13 @@ def tokenise(data: np.ndarray, spans: np.ndarray, n_texts: int, n_bags: int, n_g
         np.empty(room, np.uint64),
         np.empty(room + 1, np.int64),
     )
-    whole, places = out.whole, out.spans
+    _split_rows(data, spans, n_texts, n_grams, out)
+    return out
+
+
+@inner_loop
+def _split_rows(data: np.ndarray, spans: np.ndarray, n_texts: int, n_grams: int, out: Tokens) -> None:
+    (n_rows, n_fields, _), n_bags, whole, places = spans.shape, out.spans.shape[1], out.whole, out.spans
     out.word_starts[0] = 0
     g, w = np.int64(0), np.int64(0)
     for i in range(n_rows):
@@ -170,4 +176,3 @@ def tokenise(data: np.ndarray, spans: np.ndarray, n_texts: int, n_bags: int, n_g
                 else:
                     whole[i, f], g, w = _split_list(data[begin:end], n_grams, out, g, w)  # type: ignore[arg-type,assignment]
                 places[i, f, GRAM_END], places[i, f, WORD_END] = g, w
-    return out

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from embedforest.jit import kernel
+from embedforest.jit import inner_loop
 
 LANES = 8  # embedding widths are multiples of this
 _WIDE = 4 * LANES
@@ -59,7 +59,7 @@ def _column_summer(lanes: int) -> Any:
 _sum_wide, _sum_narrow = _column_summer(_WIDE), _column_summer(LANES)
 
 
-@kernel
+@inner_loop
 def sum_rows(table: np.ndarray, first_row: int, rows: np.ndarray, factors: np.ndarray | None, out: np.ndarray) -> None:
     """Write the sum of table[first_row + rows], each times its factor if there are any, to the start of `out`."""
     width = table.shape[1]
@@ -89,7 +89,7 @@ def _generate_dot(_: Any, a: Any, b: Any, n_vectors: Any) -> Any:
 _dot_vectors: Any = intrinsic(_generate_dot)
 
 
-@kernel
+@inner_loop
 def dot(a: np.ndarray, b: np.ndarray) -> np.float32:
     """The dot product of contiguous float32 `a` with the start of `b`."""
     total = _dot_vectors(a, b, len(a) // LANES)
