@@ -1,5 +1,7 @@
 """Reading, splitting and shuffling users' files, and refusing what is wrong."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -181,3 +183,10 @@ def test_the_generated_log_has_the_loss_it_states(tmp_path):
     assert not query_words & title_words
     (tmp_path / "log/_synthetic.json").unlink()
     assert "not generated" in command("generate", tmp_path).stderr
+
+
+def test_the_shipped_pipelines_and_the_manuals_example_are_valid(tmp_path):
+    root = Path(__file__).parent.parent
+    (tmp_path / "example.yaml").write_text((root / "docs/pipeline.md").read_text().split("```")[1].removeprefix("yaml"))
+    for path in [tmp_path / "example.yaml", *root.glob("pipelines/*.yaml")]:
+        assert load_pipeline(path).features.text

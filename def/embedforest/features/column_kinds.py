@@ -19,7 +19,7 @@ _ID_NAME = re.compile(r"(^|[_\W])(?i:u?id|code|key|zip|sku)$|[a-z](Id|ID)$")
 
 
 class Choice(NamedTuple):
-    kind: str | None  # None leaves the column out
+    kinds: tuple[str, ...]  # none leaves the column out
     reason: str
     gives_label_away: bool = False
 
@@ -52,8 +52,8 @@ def choose_kinds(sample: pa.Table, label: str, skipped: Sequence[str]) -> dict[s
         for name in sample.column_names
         if name != label and name not in skipped
     }
-    if any(choice.kind and not choice.gives_label_away for choice in choices.values()):
-        return {name: c._replace(kind=None) if c.gives_label_away else c for name, c in choices.items()}
+    if any(choice.kinds and not choice.gives_label_away for choice in choices.values()):
+        return {name: c._replace(kinds=()) if c.gives_label_away else c for name, c in choices.items()}
     return choices
 
 
@@ -105,15 +105,15 @@ def _choose(name: str, column: pa.Array, outcomes: np.ndarray) -> Choice:
         else:
             values = _numbered(column, name)
     except InputError:
-        return Choice(None, f"its type, {kind}, can't be a feature")
+        return Choice((), f"its type, {kind}, can't be a feature")
     distinct = int(values.max()) + 1
     if distinct == 1:
-        return Choice(None, "constant")
+        return Choice((), "constant")
     cells = [values] if numbers is None else [values, _ranges(numbers, 256)]
     leak = max(_explained(cell, outcomes, 1e-3) for cell in cells) > GIVES_AWAY
 
-    def choice(chosen: str | None, reason: str) -> Choice:
-        return Choice(chosen, "it gives the label away" if leak else reason, leak)
+    def choice(chosen: str, reason: str) -> Choice:
+        return Choice(tuple(chosen.split()), "it gives the label away" if leak else reason, leak)
 
     if columns.is_time(kind):
         return choice("timestamp", "dates or times")
@@ -129,11 +129,11 @@ def _choose(name: str, column: pa.Array, outcomes: np.ndarray) -> Choice:
         return choice("numeric", "fractions")
     id_like = numbers is None or _ID_NAME.search(name) or name.startswith(("__index", "Unnamed: "))
     if id_like and distinct == len(values) > 100 and not columns.is_list(kind):
-        return choice(None, "a different ID in every row")
+        return choice("", "a different ID in every row")
     if id_like or numbers is None:
         return choice("category", f"{distinct:,} values in the sample")
     if distinct > 32 and _explained(values, outcomes, 10) > max(
         1.25 * _explained(_ranges(numbers, 32), outcomes, 10), 0
     ):
-        return choice("category", "whole numbers whose order says little about the label")
+        return choice("category numeric", "whole numbers whose exact values say more than their order")
     return choice("numeric", "whole numbers")

@@ -17,8 +17,8 @@ def announce_kinds(choices: Mapping[str, Choice]) -> dict[str, list[str]]:
     """Print how each column was typed, and return the `features` lists."""
     say("Columns, typed from a sample (list them under features to choose otherwise):")
     for name, choice in choices.items():
-        say(f"  {name}: {choice.kind or 'left out'} ({choice.reason})")
-    kinds = {kind: [name for name, choice in choices.items() if choice.kind == kind] for kind in KINDS}
+        say(f"  {name}: {' and '.join(choice.kinds) or 'left out'} ({choice.reason})")
+    kinds = {kind: [name for name, choice in choices.items() if kind in choice.kinds] for kind in KINDS}
     if not any(kinds.values()):
         raise InputError("No column can serve as a feature.")
     return {kind: names for kind, names in kinds.items() if names}
@@ -38,9 +38,9 @@ def write_pipeline(source: str, label: str, out: str) -> None:
         "features": announce_kinds(choices),
     }
     notes = [
-        f"# {'Check' if choice.kind else 'Left out'} {name!r}: {' '.join(choice.reason.split())}\n"
+        f"# {'Check' if choice.kinds else 'Left out'} {name!r}: {' '.join(choice.reason.split())}\n"
         for name, choice in choices.items()
-        if choice.gives_label_away or not choice.kind
+        if choice.gives_label_away or not choice.kinds
     ]
     with storage.writing(url) as file:
         text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True)
