@@ -10,6 +10,8 @@ from embedforest.serving.registry import MODEL_ARTIFACT
 
 
 class EmbedForestModel(PythonModel):
+    _skip_type_hint_validation = True
+
     def load_context(self, context: Any) -> None:
         self.model = embedforest.load(context.artifacts[MODEL_ARTIFACT])
 
