@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -150,6 +151,8 @@ def against_mlflow(work, folder):
     rates = {}
     for name, command in commands.items():
         with serving_peers.running(command) as url:
+            body, json_type = json.dumps({"dataframe_records": rows[:1]}).encode(), {"Content-Type": "application/json"}
+            urllib.request.urlopen(urllib.request.Request(f"{url}/invocations", body, json_type)).close()  # compiles
             for seconds in (2, 6):  # the first run warms the server up
                 load = ["wrk", "-t1", "-c8", f"-d{seconds}s", "-s", work / "post.lua", f"{url}/invocations"]
                 output = subprocess.check_output(load, text=True)

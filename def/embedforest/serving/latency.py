@@ -25,7 +25,10 @@ def each_call_us(function: Callable[[Any], object], arguments: Sequence[Any]) ->
 
 
 def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[str, float]:
-    """Microseconds a row: one row at a time, the whole table at once, and for a forest the batch's T1 and T2."""
+    """Microseconds a row: one row at a time, the whole table at once, and a forest's share of that.
+
+    `forest_us` is the paper's T2, and `embedding_us` (T1) is all the rest, from Arrow columns to the stacking vector.
+    """
     single = each_call_us(scorer.predict_one, table.select(scorer.columns).slice(0, SINGLE_ROWS).to_pylist())
     batch = each_call_us(lambda rows: scorer.predict(rows, threads=threads), [table] * REPEATS).min()
     latency = {
@@ -34,12 +37,7 @@ def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[s
         "batch_us": float(batch / table.num_rows),
     }
     if isinstance(scorer, Model) and threads == 1:
-        block = table.slice(0, BLOCK_ROWS)
-
-        def stack(rows: pa.Table) -> np.ndarray:
-            return scorer.stacking_vector(scorer.featuriser.inputs.pack(rows))[0]
-
-        latency["embedding_us"] = float(each_call_us(stack, [block] * REPEATS).min() / block.num_rows)
-        forest = each_call_us(scorer.forest.predict_codes, [stack(block)] * REPEATS)
-        latency["forest_us"] = float(forest.min() / block.num_rows)
+        codes = scorer.stacking_vector(scorer.featuriser.inputs.pack(table.slice(0, BLOCK_ROWS)))[0]
+        latency["forest_us"] = float(each_call_us(scorer.forest.predict_codes, [codes] * REPEATS).min() / len(codes))
+        latency["embedding_us"] = max(latency["batch_us"] - latency["forest_us"], 0.0)
     return latency
