@@ -18,7 +18,7 @@ app = typer.Typer(
 ModelLocation = Annotated[str, Argument(metavar="MODEL", help="A model folder, s3:// URL or models:/name@alias.")]
 Source = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or glob, local or s3://.")]
 Workers = Annotated[int, Option(min=1, help="More than one runs on Ray.")]
-DEMO_ROWS = 200_000
+DEMO_ROWS = 60_000
 
 
 @app.command()

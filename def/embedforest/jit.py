@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -34,4 +35,7 @@ def inner_loop(function: F) -> F:
 
 def _compiled(function: F, **options: Any) -> F:
     function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)).parent)}"
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    with suppress(RuntimeError):  # no folder is writable, so every process compiles for itself
+        compiled.enable_caching()
+    return cast(F, compiled)
