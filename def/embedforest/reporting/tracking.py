@@ -83,7 +83,7 @@ def log_model(mlflow: Any, model: Model) -> str:
     shape = (-1, len(model.classes)) if model.target.task == "multiclass" else (-1,)
     outputs = types.Schema([types.TensorSpec(np.dtype(np.float64), shape)])
     # It warns about the lack of type hints and of an input example, which would put a user's row in the tracking store.
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(record=True):
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(record=True, action="ignore"):
         save_model(model, f"{scratch}/{MODEL_ARTIFACT}")
         info = mlflow.pyfunc.log_model(
             name="model",
