@@ -11,7 +11,7 @@ import pyarrow as pa
 from embedforest.features.featuriser import Encoded, Featuriser
 from embedforest.features.slots import Slots, uniform
 from embedforest.reporting.progress import Report
-from embedforest.stages.fit_features import featuriser_of, read_shard
+from embedforest.stages.fit_features import featuriser_of, shard_of
 from embedforest.stages.parts import TRUTH, Part, field_name, matrix_of, packed_rows, parts_of, table_of, write_part
 from embedforest.stages.prepare import SPLITS
 from embedforest.stages.run import Manifest, Run, Stage
@@ -28,7 +28,7 @@ def _held_out(units: np.ndarray, share: float, local_units: bool) -> np.ndarray:
 def _featurise(features: Stage, folder: str, share: float, ranking: bool, job: tuple[str, int, Part]) -> dict[str, int]:
     split, number, part = job
     featuriser, slots, table = featuriser_of(features), Slots(**features.manifest["slots"]), part.read()
-    shard = read_shard(featuriser.inputs, slots, part)
+    shard = shard_of(featuriser.inputs, slots, table)
     blocks = [featuriser.encode(block.rows, block.slots if split == "train" else None)[1:] for block in shard.blocks()]
     ids, codes, linear = map(np.concatenate, zip(*blocks, strict=True))
     kept = [*map(field_name, range(featuriser.inputs.n_bags)), *TRUTH, "segment"]

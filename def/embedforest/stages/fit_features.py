@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from embedforest import spec, storage
 from embedforest.features import counting, linear, overlap
@@ -50,7 +51,10 @@ class Shard(NamedTuple):
 
 
 def read_shard(inputs: Inputs, slots: Slots, part: Part) -> Shard:
-    table = part.read()
+    return shard_of(inputs, slots, part.read())
+
+
+def shard_of(inputs: Inputs, slots: Slots, table: pa.Table) -> Shard:
     rows, truth = packed_rows(table, len(inputs.fields)), truth_of(table)
     blocks = (rows.spans[at : at + BLOCK_ROWS] for at in range(0, rows.size, BLOCK_ROWS))
     whole = np.concatenate([tokenise(rows.data, spans, len(inputs.text), inputs.n_bags, 1).whole for spans in blocks])
