@@ -19,6 +19,11 @@ class SourceFile(NamedTuple):
     version: str  # changes whenever the file does
     schema: pa.Schema
     group_rows: list[int]  # rows in each row group
+    size: int  # bytes
+
+    @property
+    def rows(self) -> int:
+        return sum(self.group_rows)
 
 
 class Piece(NamedTuple):
@@ -63,7 +68,8 @@ def find_files(source: str) -> list[SourceFile]:
             parquet = pq.ParquetFile(file)
             rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
         info = fs.info(name) if found[name].get("islink") else found[name]
-        return SourceFile(url, f"{info['size']}:{info.get('ETag') or info.get('mtime')}", parquet.schema_arrow, rows)
+        version = f"{info['size']}:{info.get('ETag') or info.get('mtime')}"
+        return SourceFile(url, version, parquet.schema_arrow, rows, info["size"])
 
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(describe, names))
