@@ -1,0 +1,1 @@
+"""One exact greedy tree, grown leaf by leaf over presorted columns."""
