@@ -16,13 +16,15 @@ ORDER = [
     "tasks",
     "trees",
     "serving",
+    "inspection",
     "forests",
     "network",
     "reporting",
     "stages",
+    "operations",
     "cli",
 ]
-HOMES = {"ray": ("stages/ray_executor.py",), "torch": ("network/", "stages/pipeline.py")}
+HOMES = {"ray": ("stages/ray_", "operations/"), "torch": ("network/", "stages/checks.py")}
 
 
 def test_imports_follow_the_layout():

@@ -6,17 +6,18 @@ Names are imported on first use, so scoring never loads the training libraries a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from embedforest.errors import InputError
+from embedforest.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from embedforest.forests.exact.estimator import ExactTree
     from embedforest.serving.model import Model
     from embedforest.serving.saved import load
     from embedforest.stages.pipeline import train
     from embedforest.trees import Forest
 
 __version__ = "0.1.0"
-__all__ = ["Forest", "InputError", "Model", "load", "train"]
-_HOMES = {"Forest": "trees", "Model": "serving.model", "load": "serving.saved", "train": "stages.pipeline"}
+__all__ = ["ExactTree", "Forest", "InputError", "Model", "RunError", "load", "train"]
+_HOMES = {"ExactTree": "forests.exact.estimator", "Forest": "trees", "Model": "serving.model", "load": "serving.saved", "train": "stages.pipeline"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,13 +1,14 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import os
+import signal
 import sys
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from embedforest.errors import InputError
+from embedforest.errors import InputError, RunError
 
 app = typer.Typer(
     help="Train Deep Embedding Forests on large logs, and serve them on CPUs.",
@@ -124,9 +125,12 @@ def generate(
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job releases its lock and workers
     try:
         app()
     except Exception as error:
-        if not isinstance(error, InputError | OSError) and not type(error).__module__.startswith("botocore"):
+        from embedforest.storage import is_failure
+
+        if not isinstance(error, InputError | RunError) and not is_failure(error):
             raise
         sys.exit(f"Error: {error}")

@@ -1,5 +1,9 @@
-"""The one exception that users are meant to read."""
+"""The exceptions that users are meant to read."""
 
 
 class InputError(ValueError):
     """A setting, file, column or model is unusable. The message names it, the cause and the next step."""
+
+
+class RunError(RuntimeError):
+    """The input is sound, but workers or storage failed. The same command, run again, resumes."""

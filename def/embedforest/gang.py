@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+CHECKPOINT_SECONDS = 30.0
+OnPoint = Callable[[str, int, float], None]  # a learning curve's name, a step and its validation loss
+
 
 @dataclass(frozen=True)
 class Gang:
@@ -17,6 +20,7 @@ class Gang:
     threads: int = 1
     gather: Callable[[Any], list[Any]] = lambda value: [value]  # every rank's value, in rank order; all must call it
     report: Callable[[str, float, float], None] = lambda step, done, total: None  # progress in rows, over all ranks
+    point: OnPoint = lambda curve, step, loss: None
 
     def sum(self, *values: float) -> np.ndarray:
         return np.sum(self.gather(values), axis=0)

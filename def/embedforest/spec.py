@@ -14,6 +14,7 @@ from embedforest import storage
 from embedforest.errors import InputError
 
 MAX_COLUMNS = 4_000
+ROUNDS = 2_000
 KINDS = ("text", "category", "numeric", "timestamp")
 
 Engine = Literal["lightgbm", "xgboost"]
@@ -104,23 +105,37 @@ class Forest(Section):
     workers: Count = 1
     rows: Literal["held_out", "all"] = "held_out"
     held_out_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    rounds: Count = 2_000
+    rounds: Count | dict[Engine, Count] = ROUNDS
     patience: Count = 40
     lightgbm: dict[str, Any] = {}
     xgboost: dict[str, Any] = {}
+    memory_gb: Annotated[float, Field(gt=0)] | None = None
+
+    def rounds_of(self, engine: Any) -> int:
+        return self.rounds.get(engine, ROUNDS) if isinstance(self.rounds, dict) else self.rounds
+
+    @property
+    def xgboost_on_gpu(self) -> bool:
+        return "xgboost" in self.engine and self.xgboost.get("device", "cpu") != "cpu"
 
 
 class Refine(Section):
     enabled: bool = False
+    engine: Annotated[list[Engine], _OneOrMore] = []  # none means every engine of the forest
+    epochs: Annotated[float, Field(gt=0)] = 10
+    patience: Count = 3
+    batch_size: Count | None = None
+    rate: Annotated[float, Field(gt=0)] = 1.0
+    harden: bool = True
 
-    @model_validator(mode="after")
-    def _off(self) -> Self:
-        if self.enabled:
-            raise ValueError("this version has no third step. Set enabled: false.")
-        return self
+
+class Blends(Section):
+    enabled: bool = True
+    segments: Annotated[int, Field(ge=0, le=256)] = 16
 
 
 class Serving(Section):
+    model: str | None = None
     budget_us: Annotated[float, Field(gt=0)] | None = None
     match_network: bool = False
 
@@ -134,7 +149,17 @@ class Pipeline(Section):
     network: Network = Network()
     forest: Forest = Forest()
     refine: Refine = Refine()
+    blends: Blends = Blends()
     serving: Serving = Serving()
+
+    @property
+    def workers(self) -> int:
+        """The size of the largest gang."""
+        return max(self.network.workers, self.forest.workers)
+
+    @property
+    def gpus(self) -> int:
+        return max(self.network.workers * self.network.gpu, self.forest.workers * self.forest.xgboost_on_gpu)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -151,6 +176,8 @@ class Pipeline(Section):
             raise ValueError("task: ranking needs data.group, the column that says which rows compete.")
         if self.task != "binary" and (data.impressions or data.positive or data.negative_rate < 1):
             raise ValueError("data.impressions, data.positive and data.negative_rate need task: binary.")
+        if unknown := set(self.refine.engine) - set(self.forest.engine):
+            raise ValueError(f"refine.engine has {min(unknown)}, which forest.engine lacks.")
         if data.label_delay and data.time is None:
             raise ValueError("data.label_delay needs data.time.")
         return self

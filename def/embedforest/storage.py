@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from embedforest.errors import InputError
 
 Arrays = dict[str, np.ndarray]
 
@@ -27,10 +30,21 @@ def is_local(url: str) -> bool:
 def absolute(location: str | os.PathLike[str], base: str = ".") -> str:
     """A location that means the same in every process; a relative one is taken from the folder `base`."""
     url = os.fspath(location).removeprefix("file://")
+    if re.search("://[^/]*:.*@", url):
+        raise InputError(
+            "A URL holds a password, which would reach logs and MLflow. "
+            "Give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or through a role."
+        )
     if not is_local(url):
         return url.rstrip("/")
     joined = os.path.join(base, os.path.expanduser(url))
     return os.path.abspath(joined) if is_local(joined) else joined.rstrip("/")
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether a disk, a network or an object store raised this."""
+    library = type(error).__module__.partition(".")[0]
+    return isinstance(error, OSError) or library in ("botocore", "aiobotocore", "aiohttp", "fsspec")
 
 
 def exists(url: str) -> bool:
@@ -66,10 +80,12 @@ def writing(url: str) -> Iterator[IO[bytes]]:
     else:
         upload = fs.open(path, "wb", autocommit=False)
         try:
-            with upload:
-                yield upload
+            yield upload
+            upload.close()
         except BaseException:
-            upload.discard()
+            upload.closed = True  # closing would send the rest
+            with suppress(Exception):
+                upload.discard()
             raise
         upload.commit()
 
@@ -96,8 +112,14 @@ def write_arrays(url: str, arrays: Mapping[str, Any]) -> None:
 
 
 def read_table(url: str, columns: list[str] | None = None) -> pa.Table:
+    """One request a column, made from this thread, so that a hung server can be interrupted."""
     with reading(url) as file:
-        return pq.ParquetFile(file, pre_buffer=True).read(columns)
+        return pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
+
+
+def read_range(url: str, start: int, end: int) -> bytes:
+    fs, path = locate(url)
+    return fs.cat_file(path, start=start, end=end)
 
 
 def write_table(url: str, table: pa.Table) -> None:

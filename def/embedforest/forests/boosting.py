@@ -125,6 +125,7 @@ def fit_forest(job: ForestJob, gang: Gang) -> tuple[Forest, list[float]]:
             if loss < curve[renewed] * (1 - MIN_GAIN):
                 renewed = len(curve)
             gang.report(job.name, len(curve) * rows, last * rows)
+            gang.point(job.name, len(curve), loss)
             curve.append(loss)
         forest = booster.forest(max(best_rounds, 1))
     forest = forest if best_rounds else forest.head(0)

@@ -14,7 +14,7 @@ import torch
 from embedforest import spec, storage
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
-from embedforest.gang import Gang
+from embedforest.gang import CHECKPOINT_SECONDS, Gang
 from embedforest.network.batches import Batcher, Examples
 from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.optimiser import Stepper
@@ -24,7 +24,6 @@ PLATEAU_CUT = 0.3
 MIN_GAIN = 2e-4  # a check that improves the loss by a smaller share is a plateau
 STEPS_A_CHECK = (40, 2_000)  # otherwise, half an epoch
 ROWS_A_THREAD = 1_024  # with fewer rows of a batch each, threads spend longer waiting than working
-CHECKPOINT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,7 @@ def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]
             gang.report(job.name, step * global_batch, last_check * steps * global_batch)
         loss, best = validation_loss(), min(curve)
         curve.append(loss if math.isfinite(loss) else 10 * best)
+        gang.point(job.name, len(curve) - 1, curve[-1])
         state["plateaus"] += not loss < best * (1 - MIN_GAIN)
         if loss < best:
             state["best"] = copy.deepcopy(stepper.state_dict())

@@ -1,31 +1,63 @@
-"""The one seam to Ray. A stage maps a function over jobs, or runs it as a gang; here both are plain calls."""
+"""The one seam to Ray. A stage maps a function over jobs, or runs it as a gang; here both stay on this machine."""
 
+import itertools
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-from embedforest.gang import Gang
+import psutil
+
+from embedforest.gang import Gang, OnPoint
 from embedforest.reporting.progress import Report
+from embedforest.stages.isolated import in_own_process
 
 # OpenMP threads spin while they wait, which makes training a hundred times slower when another program wants a core.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Handle = TypeVar("Handle")
+MAX_THREADS = 4  # each holds a shard
+# torch and LightGBM bring two OpenMP runtimes that crash together: https://github.com/microsoft/LightGBM/issues/6595
+ISOLATE_TORCH = sys.platform == "darwin"
 
 
 def local_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def in_order(started: Iterator[Handle], window: int, wait: Callable[[Handle], Result]) -> Iterator[Result]:
+    """Results of jobs that start as they are drawn. At most `window` are in flight, so results can't pile up."""
+    running = deque(itertools.islice(started, window))
+    while running:
+        result = wait(running.popleft())
+        running.extend(itertools.islice(started, 1))
+        yield result
+
+
 class Executor:
-    workers = 1
+    pause_seconds = 5.0  # before a failed step is tried again
+
+    @property
+    def slots(self) -> int:
+        """How many jobs of a map run at once."""
+        return min(local_cores(), MAX_THREADS)
+
+    def memory_each(self, workers: int) -> float:
+        """The bytes that each worker of such a gang can count on."""
+        return psutil.virtual_memory().total / workers
 
     def map(self, function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-        """Results in the jobs' order."""
-        return map(function, jobs)
+        """Results in the jobs' order. Arrow and the kernels release the GIL, so threads run side by side."""
+        if min(self.slots, len(jobs)) <= 1:
+            yield from map(function, jobs)
+            return
+        with ThreadPoolExecutor(self.slots) as pool:
+            yield from in_order((pool.submit(function, job) for job in jobs), self.slots, lambda job: job.result())
 
     def gang(
         self,
@@ -33,11 +65,13 @@ class Executor:
         workers: int,
         report: Report,
         *,
+        on_point: OnPoint = Gang.point,
         torch: bool = False,
         gpu: bool = False,
     ) -> Result:
         """Rank 0's result. With `torch`, the workers share a process group."""
-        return function(Gang(threads=local_cores(), report=report))
+        gang = Gang(threads=local_cores(), report=report, point=on_point)
+        return in_own_process(function, gang) if torch and ISOLATE_TORCH else function(gang)
 
 
 @contextmanager

@@ -188,7 +188,7 @@ def _count(
     """The featuriser with its counts and vocabularies, each slot's totals, and each vocabulary's size."""
     settings, inputs, families = run.pipeline.features, featuriser.inputs, featuriser.families
     limit = min(settings.max_keys, MAX_TABLE_CELLS // (counter.slots.count + 1) // len(counter.kept_terms))
-    jobs = [parts[first :: run.executor.workers] for first in range(min(run.executor.workers, len(parts)))]
+    jobs = [parts[first :: run.executor.slots] for first in range(min(run.executor.slots, len(parts)))]
     rows = [total_rows(job) for job in jobs]
     keys, frequencies = np.empty(0, np.uint64), np.empty(0)
     for found in run.map("find keys", partial(counter.frequent_keys, families, limit), jobs, rows, report):

@@ -51,14 +51,14 @@ def _train(pipeline: spec.Pipeline, engine: str, stages: tuple[Stage, ...], fold
         train = share(parts_of(stage, *kinds), gang.rank, gang.size)
         valid = share(parts_of(stage, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS)
         job = ForestJob(
-            name=f"{engine}, {name} trees",
+            name=f"{engine}_{name}",
             engine=engine,
             target=target,
             train=_code_rows(train, offset, target.n_outputs, first),
             valid=_code_rows(valid, offset, target.n_outputs, first),
             levels=column_levels[first:],
             params=getattr(settings, engine),
-            rounds=settings.rounds,
+            rounds=settings.rounds_of(engine),
             patience=settings.patience,
             seed=pipeline.seed,
             has_fields=bool(inputs_of(prepared).fields),
@@ -75,7 +75,7 @@ def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featur
 
     def work(folder: str, report: Report) -> Manifest:
         train = partial(_train, run.pipeline, engine, (prepared, features, featurised, embedded), folder)
-        return run.executor.gang(train, settings.workers, report)
+        return run.gang(train, settings.workers, report)
 
     keyed = settings.model_dump(include={"workers", "rounds", "patience", engine})
     return run.stage(engine, [embedded, keyed], work)

@@ -15,7 +15,7 @@ from embedforest.stages.featurise import encoded_of
 from embedforest.stages.fit_features import featuriser_of
 from embedforest.stages.parts import MAX_STOPPING_ROWS, Part, matrix_of, parts_of, share, total_rows, truth_of
 from embedforest.stages.prepare import target_of
-from embedforest.stages.run import Manifest, Run, Stage
+from embedforest.stages.run import Manifest, Run, Stage, scratch
 
 EMBEDDINGS, BASELINE = "embeddings", "deep_crossing"
 LAYER_PARTS = ("weights", "biases")
@@ -62,7 +62,7 @@ def _train(
             global_rows=total_rows(parts),
             mean_weight=prepared.manifest["totals"][0] / total_rows(everything),
             seed=pipeline.seed,
-            checkpoint=f"{folder}/checkpoints/{name}.pt",
+            checkpoint=scratch(folder, f"{name}.pt"),
         )
         model, manifest["curves"][name] = fit_network(job, gang)
         if gang.rank == 0:
@@ -77,9 +77,7 @@ def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage)
 
     def work(folder: str, report: Report) -> Manifest:
         train = partial(_train, pipeline, prepared, features, featurised, folder)
-        manifest = run.executor.gang(train, settings.workers, report, torch=True, gpu=settings.gpu)
-        storage.remove(f"{folder}/checkpoints")
-        return manifest
+        return run.gang(train, settings.workers, report, torch=True, gpu=settings.gpu)
 
     return run.stage("network", [featurised, settings.model_dump()], work)
 

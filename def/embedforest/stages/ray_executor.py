@@ -1,6 +1,5 @@
 """The executor on Ray: maps are Ray tasks and gangs are Ray Train worker groups."""
 
-import asyncio
 import itertools
 import logging
 import os
@@ -8,22 +7,18 @@ import pickle
 import secrets
 import site
 import tempfile
-import threading
-import time
-import uuid
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from embedforest.errors import InputError
-from embedforest.gang import Gang
+from embedforest.errors import InputError, RunError
+from embedforest.gang import Gang, OnPoint
 from embedforest.reporting.progress import Report, progress
-from embedforest.stages.executor import Executor, Job, Result, local_cores
+from embedforest.stages.executor import Executor, Job, Result, in_order, local_cores
 
-REPORT_SECONDS = 0.5
 # A Ray that we start stays on loopback and reports to nobody. Ray reads these as it is imported.
 LOCAL_RAY = {
     "RAY_AUTH_MODE": "token",
@@ -31,83 +26,116 @@ LOCAL_RAY = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",
 }
+# Stages recover by themselves and log to MLflow, so Ray Train needs fewer helper processes.
+TRAIN = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+# Workers learn from the driver where the object store is, unless their node says. Credentials never travel.
+STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+AUTOSCALING_MINUTES = 15  # how long a gang waits for an autoscaler's nodes
 
 
-class _Hub:
-    """An actor through which a gang's workers gather small values, and tell the driver how they are doing."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.posted = size, dict[str, Any]()
-        self.rounds: dict[int, tuple[dict[int, Any], asyncio.Event]] = {}
-
-    async def gather(self, round_number: int, rank: int, value: Any) -> list[Any]:
-        values, complete = self.rounds.setdefault(round_number, ({}, asyncio.Event()))
-        values[rank] = value
-        if len(values) == self.size:
-            del self.rounds[round_number]
-            complete.set()
-        await complete.wait()
-        return [values[each] for each in range(self.size)]
-
-    async def post(self, key: str, value: Any) -> None:
-        self.posted[key] = value
-
-    async def read(self, key: str) -> Any:
-        return self.posted.get(key)
+def _with_store(variables: dict[str, str], function: Callable[[Any], Result], argument: Any) -> Result:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+    return function(argument)
 
 
-def _run_worker(config: dict[str, Any]) -> None:
-    import ray.train
+def _for_workers(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    return partial(_with_store, {name: os.environ[name] for name in STORE_VARIABLES if name in os.environ}, function)
 
-    hub, context, rounds, reported = config["hub"], ray.train.get_context(), itertools.count(), [0.0]
-    rank = context.get_world_rank()
 
-    def report(*state: Any) -> None:
-        if rank == 0 and time.monotonic() - reported[0] >= REPORT_SECONDS:
-            reported[0] = time.monotonic()
-            hub.post.remote("progress", state)
+@contextmanager
+def _explaining() -> Iterator[None]:
+    import ray
 
-    def gather(value: Any) -> list[Any]:
-        return ray.get(hub.gather.remote(next(rounds), rank, value))
+    from embedforest.stages.ray_gang import explained
 
-    gang = Gang(rank, context.get_world_size(), ray.util.get_node_ip_address(), config["threads"], gather, report)
     try:
-        result = pickle.loads(config["function"])(gang)
-    except InputError as error:
-        ray.get(hub.post.remote("refusal", str(error)))
-        raise
-    if rank == 0:
-        ray.get(hub.post.remote("result", result))
+        yield
+    except ray.exceptions.RayTaskError as error:
+        raise explained(error.cause) from error
+    except ray.exceptions.RayError as error:
+        raise explained(error) from error
+
+
+def _nodes() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _autoscaler_limits() -> dict[str, int]:
+    import ray
+
+    return ray._private.state.state.get_max_resources_from_cluster_config() or {}
+
+
+def require_resources(cpus: int, gpus: int) -> None:
+    for resource, wanted in (("CPU", cpus), ("GPU", gpus)):
+        if wanted > (present := sum(node.get(resource, 0) for node in _nodes())):
+            most = max(present, _autoscaler_limits().get(resource, 0))
+            if wanted > most:
+                raise InputError(
+                    f"The pipeline needs {wanted} {resource}s, one a worker, but Ray has {most:.0f}. Add nodes, or "
+                    "lower network.workers or forest.workers, and run again."
+                )
+
+
+def _places(node: dict[str, float], cpus: int, gpu: bool) -> float:
+    return min(node.get("CPU", 0) // cpus, node.get("GPU", 0) if gpu else float("inf"))
+
+
+def _cpus_a_worker(nodes: list[dict[str, float]], workers: int, gpu: bool) -> int:
+    """The most CPUs that every worker can have on these nodes."""
+    return next(cpus for cpus in itertools.count(1) if sum(_places(node, cpus + 1, gpu) for node in nodes) < workers)
 
 
 class RayExecutor(Executor):
     def __init__(self, workers: int, on_cluster: bool) -> None:
         self.workers, self.on_cluster = workers, on_cluster
 
+    @property
+    def slots(self) -> int:
+        return max(self.workers, int(sum(node.get("CPU", 0) for node in _nodes())))
+
+    def memory_each(self, workers: int) -> float:
+        nodes = _nodes()
+        cpus = _cpus_a_worker(nodes, workers, False)
+        shares = [node["memory"] / min(places, workers) for node in nodes if (places := _places(node, cpus, False))]
+        return min(shares) if self.on_cluster and shares else super().memory_each(workers)
+
     def map(self, function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-        """A bounded window of tasks is in flight, so results can't pile up on the driver."""
+        """Ray runs a job again when its worker or node dies, or its storage fails."""
         import ray
 
         if len(jobs) == 1 and not self.on_cluster:
             yield function(jobs[0])
             return
-        task: Any = ray.remote(lambda pickled, job: pickle.loads(pickled)(job))
-        shared = ray.put(pickle.dumps(function))  # Ray's own arrays are read-only, which kernels would compile anew for
-        window = 2 * max(self.workers, int(ray.cluster_resources().get("CPU", 1)))
-        waiting = (task.remote(shared, job) for job in jobs)
-        running = deque(itertools.islice(waiting, window))
+        task: Any = ray.remote(lambda pickled, job: pickle.loads(pickled)(job)).options(retry_exceptions=[OSError])
+        # Ray's own arrays are read-only, which kernels would compile anew for.
+        shared, running = ray.put(pickle.dumps(_for_workers(function))), set[Any]()
+
+        def start(job: Job) -> Any:
+            running.add(reference := task.remote(shared, job))
+            return reference
+
+        def wait(reference: Any) -> Result:
+            while not ray.wait([reference], timeout=10)[0]:
+                require_resources(1, 0)
+            running.remove(reference)
+            return ray.get(reference)
+
         try:
-            while running:
-                result = ray.get(running.popleft())
-                running.extend(itertools.islice(waiting, 1))
-                yield result
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause if isinstance(error.cause, InputError) else error from None
+            with _explaining():
+                yield from in_order(map(start, jobs), 2 * self.slots, wait)
         finally:
-            for reference in running:
-                ray.cancel(reference)
+            for reference in running if ray.is_initialized() else ():
+                ray.cancel(reference, force=True)
 
     def gang(
         self,
@@ -115,67 +143,26 @@ class RayExecutor(Executor):
         workers: int,
         report: Report,
         *,
+        on_point: OnPoint = Gang.point,
         torch: bool = False,
         gpu: bool = False,
     ) -> Result:
         if workers == 1 and not self.on_cluster:
-            return super().gang(function, workers, report)
-        import ray.train
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+            return super().gang(function, workers, report, on_point=on_point, torch=torch)
+        from embedforest.stages.ray_gang import run_gang
 
-        trainer: Any = DataParallelTrainer
-        if torch:
-            from ray.train.torch import TorchTrainer as trainer  # type: ignore[no-redef]
-        logging.getLogger("ray.train").setLevel(logging.ERROR)
-        hub: Any = ray.remote(num_cpus=0)(_Hub).options(max_concurrency=10_000).remote(workers)
-        threads = _cpus_a_worker(workers, gpu)
-        # As bytes, so that Ray Train's controller and helper actors don't each import the training libraries.
-        config = {"function": pickle.dumps(function), "hub": hub, "threads": threads}
-        scaling = ray.train.ScalingConfig(
-            num_workers=workers, use_gpu=gpu, resources_per_worker={"CPU": threads, **({"GPU": 1} if gpu else {})}
-        )
-        finished = threading.Event()
-
-        def relay() -> None:
-            while not finished.wait(REPORT_SECONDS):
-                if state := ray.get(hub.read.remote("progress")):
-                    report(*state)
-
-        relaying = threading.Thread(target=relay, daemon=True)
-        relaying.start()
-        try:
-            # Stages keep their own checkpoints, and Ray Train would resume any run whose name it had seen before.
-            with tempfile.TemporaryDirectory() as scratch:
-                run = ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=scratch)
-                trainer(_run_worker, train_loop_config=config, scaling_config=scaling, run_config=run).fit()
-            return ray.get(hub.read.remote("result"))
-        except ray.train.TrainingFailedError:
-            if refusal := ray.get(hub.read.remote("refusal")):
-                raise InputError(refusal) from None
-            raise
-        finally:
-            finished.set()
-            relaying.join()
-            ray.kill(hub)
-
-
-def _cpus_a_worker(workers: int, gpu: bool) -> int:
-    """The most CPUs that every worker can have on the cluster's present nodes."""
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-    def places(cpus: int) -> float:
-        return sum(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) if gpu else workers) for node in nodes)
-
-    return next(cpus for cpus in itertools.count(1) if places(cpus + 1) < workers)
+        require_resources(workers, workers * gpu)
+        resources: dict[str, float] = {"CPU": _cpus_a_worker(_nodes(), workers, gpu), **({"GPU": 1} if gpu else {})}
+        start_attempts = AUTOSCALING_MINUTES if _autoscaler_limits() else 1  # each waits a minute
+        with _explaining():
+            return run_gang(_for_workers(function), workers, resources, report, on_point, torch, start_attempts)
 
 
 @contextmanager
 def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
     """Join the cluster, or start a private Ray on this machine with a CPU slot for every worker."""
     local = LOCAL_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "PYTHONUSERBASE": site.getuserbase()}
-    with mock.patch.dict(os.environ, {} if on_cluster else local), tempfile.TemporaryDirectory() as home:
+    with mock.patch.dict(os.environ, TRAIN | ({} if on_cluster else local)), tempfile.TemporaryDirectory() as home:
         import ray
 
         ours = not ray.is_initialized()
@@ -189,13 +176,11 @@ def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
                 with progress("start Ray"), mock.patch.dict(os.environ, HOME=home):
                     ray.init("local", num_cpus=max(workers, local_cores()), include_dashboard=False, **quiet)
             elif ours:
-                ray.init(**quiet)
-            for resource, wanted in (("CPU", workers), ("GPU", gpus)):
-                if wanted > (present := ray.cluster_resources().get(resource, 0)):
-                    raise InputError(
-                        f"The pipeline needs {wanted} {resource}s, one a worker, but Ray has {present:.0f}. "
-                        "Lower network.workers or forest.workers, or add nodes."
-                    )
+                try:
+                    ray.init(**quiet)
+                except ConnectionError as error:
+                    raise RunError(f"The Ray cluster in RAY_ADDRESS can't be reached ({error})") from None
+            require_resources(workers, gpus)
             yield RayExecutor(workers, on_cluster)
         finally:
             if ours:

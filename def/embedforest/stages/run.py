@@ -1,19 +1,30 @@
-"""A run's folder, and how stages commit to it."""
+"""A run's folder: how stages commit to it, and resume after a failure."""
 
+import errno
 import hashlib
 import json
+import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from embedforest import __version__, storage
+from embedforest.errors import InputError, RunError
+from embedforest.gang import CHECKPOINT_SECONDS, Gang, OnPoint
 from embedforest.reporting.progress import Report, progress, say
 from embedforest.spec import Pipeline
-from embedforest.stages.executor import Executor, Job, Result
+from embedforest.stages.executor import Executor, Job, Result, open_executor
+from embedforest.stages.lock import Lock, locked
+from embedforest.stages.memory import with_peak
 
 Manifest = dict[str, Any]
+ATTEMPTS, FORGET_SECONDS = 4, 600.0  # a step gives up at so many failures within so long
+RESUME = "Finished work is kept: run the same command again to resume."
+_reading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -27,39 +38,104 @@ class Stage:
         return f"{self.folder}/{name}"
 
     def arrays(self, name: str) -> storage.Arrays:
-        return _read_once(self.url(f"{name}.npz"), self.manifest["seconds"])
+        with _reading:
+            return _read_once(self.url(f"{name}.npz"), self.manifest["id"])
 
 
 @lru_cache(maxsize=4)
-def _read_once(url: str, _attempt: float) -> storage.Arrays:
-    """A worker runs many jobs of one stage. A committed file changes only if its stage is deleted and done again."""
+def _read_once(url: str, _stage_id: str) -> storage.Arrays:
+    """A worker runs many jobs of one step."""
     return storage.read_arrays(url)
 
 
-@dataclass(frozen=True)
+@lru_cache(maxsize=1)
+def _begin_step(_step_id: str) -> None:
+    """Drop what this process read for the step before."""
+    _read_once.cache_clear()
+
+
+def _run_job(step_id: str, function: Callable[[Job], Result], job: Job) -> tuple[Result, int]:
+    _begin_step(step_id)
+    return with_peak(partial(function, job))
+
+
+def _run_in_gang(function: Callable[[Gang], Result], gang: Gang) -> tuple[Result, int]:
+    result, peak = with_peak(partial(function, gang))
+    return result, max(gang.gather(peak))
+
+
+def scratch(folder: str, name: str) -> str:
+    """A place for a stage's checkpoints and spills. It outlives failures, and goes when the stage commits."""
+    return f"{folder}/scratch/{name}"
+
+
+def once(gang: Gang, marker: str, work: Callable[[], Any]) -> Any:
+    """A gang's `work`, or the JSON result that an earlier attempt left at `marker`."""
+    if gang.gather(storage.exists(marker))[0]:
+        return storage.read_json(marker)
+    result = work()
+    if gang.rank == 0:
+        storage.write_json(marker, result)
+    return result
+
+
+@dataclass
 class Run:
     pipeline: Pipeline
     out: str
     executor: Executor
+    lock: Lock = field(default_factory=Lock)
+    on_point: OnPoint = lambda curve, step, loss: None  # on the driver; a resumed step may repeat points
     seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, dict[str, int]] = field(default_factory=dict)  # each step's `driver` and largest `worker`
+    _step_id: str = ""
+    _worker_peak: int = 0
+
+    def step(self, name: str, work: Callable[[Report], Result]) -> Result:
+        """Do `work` and measure it. It is called again after a worker or remote storage has failed."""
+        started, failures = time.monotonic(), list[float]()
+        self._step_id, self._worker_peak = uuid.uuid4().hex, 0
+        _begin_step(self._step_id)
+        while True:
+            self.lock.confirm()
+            try:
+                with progress(name) as report:
+                    result, peak = with_peak(partial(work, report))
+                break
+            except Exception as error:
+                failures = [at for at in failures if time.monotonic() - at < FORGET_SECONDS] + [time.monotonic()]
+                if len(failures) == ATTEMPTS or not self._may_pass(error):
+                    raise
+                say(f"{name}: {str(error).rstrip('.')}. Trying again.")
+                time.sleep(self.executor.pause_seconds * len(failures))
+        self.lock.confirm()
+        self.seconds[name] = time.monotonic() - started
+        self.peak_bytes[name] = {"driver": peak, "worker": self._worker_peak}
+        return result
+
+    def _may_pass(self, error: Exception) -> bool:
+        if isinstance(error, InputError | PermissionError) or getattr(error, "errno", None) == errno.ENOSPC:
+            return False
+        return isinstance(error, RunError) or (not storage.is_local(self.out) and storage.is_failure(error))
 
     def stage(self, name: str, inputs: list[Any], work: Callable[[str, Report], Manifest]) -> Stage:
         """Do `work` in a folder keyed by the stages and settings in `inputs`, unless its manifest is already there.
 
-        The manifest is written last, and readers follow it, so files left by a failed attempt are never read.
+        The manifest is written last, and readers follow it, so files left by a failed attempt are never read. It gets
+        a new id each time, so a stage that is done again outdates those after it.
         """
-        keyed = [each.folder.rpartition("/")[2] if isinstance(each, Stage) else each for each in inputs]
+        keyed = [each.manifest["id"] if isinstance(each, Stage) else each for each in inputs]
         key = hashlib.sha256(json.dumps([__version__, keyed], sort_keys=True, default=str).encode()).hexdigest()[:16]
         folder = f"{self.out}/work/{name}-{key}"
         if storage.exists(f"{folder}/manifest.json"):
             say(f"{name}: reused from an earlier run")
         else:
-            started = time.monotonic()
-            with progress(name) as report:
-                manifest = work(folder, report)
-            storage.write_json(f"{folder}/manifest.json", manifest | {"seconds": time.monotonic() - started})
+            manifest = self.step(name, partial(work, folder))
+            manifest |= {"id": self._step_id, "seconds": self.seconds[name], "peak_bytes": self.peak_bytes[name]}
+            storage.write_json(f"{folder}/manifest.json", manifest)
+            storage.remove(scratch(folder, ""))
         stage = Stage(folder, storage.read_json(f"{folder}/manifest.json"))
-        self.seconds[name] = stage.manifest["seconds"]
+        self.seconds[name], self.peak_bytes[name] = stage.manifest["seconds"], stage.manifest["peak_bytes"]
         return stage
 
     def map(
@@ -67,7 +143,56 @@ class Run:
     ) -> Iterator[Result]:
         """The executor's map, reporting each job's `rows` as it ends."""
         done, total = 0, sum(rows)
-        for result, size in zip(self.executor.map(function, jobs), rows, strict=True):
-            done += size
+        results = self.executor.map(partial(_run_job, self._step_id, function), jobs)
+        for (result, peak), size in zip(results, rows, strict=True):
+            done, self._worker_peak = done + size, max(self._worker_peak, peak)
             report(step, done, total)
             yield result
+
+    def resumable_map(
+        self,
+        step: str,
+        function: Callable[[Job], Any],
+        jobs: Sequence[Job],
+        rows: Sequence[int],
+        report: Report,
+        folder: str,
+    ) -> list[Any]:
+        """`map` for jobs that write files and return JSON. A later attempt skips those that were checkpointed."""
+        url, saved_at = scratch(folder, f"{step}.json"), time.monotonic()
+        results = storage.read_json(url) if storage.exists(url) else []
+        if results:
+            say(f"{step}: resuming after job {len(results)} of {len(jobs)}")
+        for result in self.map(step, function, jobs[len(results) :], rows[len(results) :], report):
+            results.append(result)
+            if len(results) == len(jobs) or time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                storage.write_json(url, results)
+                saved_at = time.monotonic()
+        return results
+
+    def gang(
+        self, function: Callable[[Gang], Result], workers: int, report: Report, torch: bool = False, gpu: bool = False
+    ) -> Result:
+        """The executor's gang, with its memory measured and its learning curves passed on."""
+        result, peak = self.executor.gang(
+            partial(_run_in_gang, function), workers, report, on_point=self.on_point, torch=torch, gpu=gpu
+        )
+        self._worker_peak = max(self._worker_peak, peak)
+        return result
+
+
+@contextmanager
+def open_run(pipeline: Pipeline, out: str) -> Iterator[Run]:
+    """Lock `out` and get the workers. Failures that aren't the input's fault become a RunError."""
+    try:
+        with locked(out) as lock, open_executor(pipeline.workers, pipeline.gpus) as executor:
+            yield Run(pipeline, out, executor, lock)
+    except KeyboardInterrupt:
+        say(f"Interrupted. {RESUME}")
+        raise
+    except Exception as error:
+        if not isinstance(error, RunError) and not storage.is_failure(error):
+            raise
+        raise RunError(f"The run in {out} stopped: {str(error).rstrip('.')}. {RESUME}") from None
+    finally:
+        _read_once.cache_clear()
