@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["ExactTree", "Forest", "InputError", "Model", "RunError", "load", "train"]
-_HOMES = {"ExactTree": "forests.exact.estimator", "Forest": "trees", "Model": "serving.model", "load": "serving.saved", "train": "stages.pipeline"}
+_HOMES = {
+    "ExactTree": "forests.exact.estimator",
+    "Forest": "trees",
+    "Model": "serving.model",
+    "load": "serving.saved",
+    "train": "stages.pipeline",
+}
 
 
 def __getattr__(name: str) -> Any:

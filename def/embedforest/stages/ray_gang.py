@@ -122,9 +122,7 @@ def run_gang(
                 run = ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=failures)
                 trainer(_run_worker, train_loop_config=config, scaling_config=scaling, run_config=run).fit()
         except ray.train.TrainingFailedError:
-            hub.post.remote(
-                "error", RunError("A worker died or never started: its node may be lost or out of memory")
-            )
+            hub.post.remote("error", RunError("A worker died or never started: its node may be lost or out of memory"))
         except Exception as error:
             hub.post.remote("error", explained(error))
 
