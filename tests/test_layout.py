@@ -7,6 +7,7 @@ import embedforest
 
 ORDER = [
     "errors",
+    "redaction",
     "jit",
     "storage",
     "gang",
@@ -24,7 +25,7 @@ ORDER = [
     "operations",
     "cli",
 ]
-HOMES = {"ray": ("stages/ray_", "operations/"), "torch": ("network/", "stages/checks.py")}
+HOMES = {"ray": ("stages/ray_", "operations/submit.py"), "torch": ("network/", "stages/checks.py")}
 
 
 def test_imports_follow_the_layout():

@@ -4,8 +4,9 @@ import difflib
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -140,6 +141,28 @@ class Serving(Section):
     match_network: bool = False
 
 
+class Gate(Section):
+    max_relative_loss: Annotated[float, Field(gt=0)] = 100.0
+    max_calibration_error: Annotated[float, Field(ge=0)] = 0.1
+    max_latency_ratio: Annotated[float, Field(gt=0)] = 3.0
+    max_latency_us: Annotated[float, Field(gt=0)] = 10_000.0
+
+
+class Retrain(Section):
+    window: Annotated[timedelta, Field(ge=timedelta(hours=1))] | None = None
+    partition_timezone: ZoneInfo = ZoneInfo("UTC")
+    max_volume_ratio: Annotated[float, Field(gt=1)] = 3.0
+    max_label_ratio: Annotated[float, Field(gt=1)] = 2.0
+    skip: Annotated[list[date], _OneOrMore] = []
+    accept: Annotated[list[date], _OneOrMore] = []
+    network: Literal["scratch", "warm", "keep"] = "scratch"
+    max_network_age: Annotated[timedelta, Field(gt=timedelta(0))] = timedelta(days=7)
+    catch_up: bool = True
+    gate: Gate = Gate()
+    cron: str | None = None
+    timezone: ZoneInfo = ZoneInfo("UTC")
+
+
 class Pipeline(Section):
     name: Annotated[str, Field(min_length=1, max_length=200)] = "embedforest"
     task: Literal["binary", "regression", "multiclass", "ranking"] = "binary"
@@ -151,6 +174,7 @@ class Pipeline(Section):
     refine: Refine = Refine()
     blends: Blends = Blends()
     serving: Serving = Serving()
+    retrain: Retrain = Retrain()
 
     @property
     def workers(self) -> int:
