@@ -1,15 +1,19 @@
 import os
+import shlex
+import shutil
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import s3fs
 
 import embedforest
 from embedforest.tables.synthetic import SyntheticLog
@@ -123,3 +127,28 @@ def bucket():
             patch.setenv(f"AWS_{name}", value)
         boto3.client("s3").create_bucket(Bucket="logs")
         yield "s3://logs"
+
+
+@pytest.fixture(scope="session")
+def running_cluster(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("the local cluster needs SeaweedFS's weed on the PATH")
+    folder = tmp_path_factory.mktemp("cluster")
+    script = Path(__file__).parent.parent / "cluster" / "local.py"
+    with subprocess.Popen([sys.executable, script, folder], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any(line.startswith("Ready") for line in process.stdout), "the cluster didn't start"
+            lines = (folder / "env.sh").read_text().splitlines()
+            yield folder, dict(shlex.split(line)[1].split("=", 1) for line in lines)
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def cluster(running_cluster, monkeypatch):
+    """Three Ray nodes, SeaweedFS with the bucket s3://logs, and an MLflow server. Sets and returns their variables."""
+    for name, value in running_cluster[1].items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    yield running_cluster[1]
+    s3fs.S3FileSystem.clear_instance_cache()
