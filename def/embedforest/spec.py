@@ -44,11 +44,13 @@ class Data(Section):
     valid: str | None = None
     test: str | None = None
     label: str
+    header: Names = []
     positive: Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, bool) else v)] = None
     weight: str | None = None
     impressions: str | None = None
     group: str | None = None
     time: str | None = None
+    time_format: str | None = None
     segment: str | None = None
     label_delay: Annotated[timedelta, Field(ge=timedelta(0))] = timedelta(0)
     negative_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -190,6 +192,8 @@ class Pipeline(Section):
         data, features = self.data, self.features
         if data.label in features.columns:
             raise ValueError(f"the label {data.label!r} is also listed under features. Remove it there.")
+        if len(set(data.header)) < len(data.header):
+            raise ValueError("data.header names a column twice.")
         if len(features.columns) > MAX_COLUMNS:
             raise ValueError(f"features lists {len(features.columns):,} columns; the limit is {MAX_COLUMNS:,}.")
         for kind in KINDS:
