@@ -162,6 +162,14 @@ class Nodes:
         per_node = {name: getattr(self, name)[: start[-1]] for name in PER_NODE}
         return replace(self, **per_node, start=start, output=self.output[:n_trees])
 
+    def take(self, trees: np.ndarray) -> "Nodes":
+        """These trees, in this order."""
+        sizes = np.diff(self.start)[trees]
+        start = np.concatenate([[0], sizes.cumsum()])
+        picked = np.arange(start[-1]) + np.repeat(self.start[trees] - start[:-1], sizes)
+        per_node = {name: getattr(self, name)[picked] for name in PER_NODE}
+        return replace(self, **per_node, start=start, output=self.output[trees])
+
     @classmethod
     def combine(cls, parts: Sequence[tuple["Nodes", float, int]], n_columns: int, bias: np.ndarray) -> "Nodes":
         """The sum of `bias` and each part times its weight, reading columns from its first column on."""

@@ -1,0 +1,1 @@
+"""Deep random forests as Sift Science built them: docs/random-forests.md."""
