@@ -7,7 +7,7 @@ import pytest
 from sklearn import metrics
 
 from embedforest.stages.parts import matrix_of
-from embedforest.tasks.blending import fit_blend
+from embedforest.tasks.blending import boosted_mixes, fit_blend, mean_mixes
 from embedforest.tasks.metrics import Truth, entropy, relative_loss, task_metrics
 from embedforest.tasks.target import Target
 
@@ -65,7 +65,7 @@ def test_down_sampled_negatives_are_corrected_exactly_once(fit, tmp_path):
     assert kept == pytest.approx(0.109 * report["rows"]["train"], rel=0.05)
     means = [model.predict(test).mean(), np.mean([model.predict_one(row) for row in test[:5_000].to_dict("records")])]
     assert means + [entry["mean_prediction"] for entry in report["models"].values()] == pytest.approx(
-        [0.01] * 6, rel=0.1
+        [0.01] * (2 + len(report["models"])), rel=0.1
     )
 
 
@@ -94,8 +94,8 @@ def test_calibration_is_applied_only_when_it_is_needed():
     rng, target = np.random.default_rng(0), Target("binary", ["0", "1"])
     logits = rng.normal(-1, 1, 20_000)
     truth = binary_truth(logits, rng)
-    assert fit_blend(target, [logits[:, None]], truth)[:2] == ([1.0], 0.0)
-    weights, bias, _ = fit_blend(target, [2 * logits[:, None] + 1], truth)
+    assert fit_blend(target, [logits[:, None]], truth, mean_mixes(1))[:2] == ([1.0], 0.0)
+    weights, bias, *_ = fit_blend(target, [2 * logits[:, None] + 1], truth, mean_mixes(1))
     assert [*weights, bias] == pytest.approx([0.5, -0.5], abs=0.05)
 
 
@@ -103,8 +103,8 @@ def test_a_blend_adds_what_two_models_learned_apart_and_drops_noise():
     rng, target = np.random.default_rng(0), Target("binary", ["0", "1"])
     a, b, noise = rng.normal(size=(3, 20_000, 1))
     truth = binary_truth((a + b)[:, 0], rng)
-    assert fit_blend(target, [a, b, 0 * a], truth).weights[:2] == pytest.approx([1, 1], abs=0.05)
-    assert fit_blend(target, [a + b, noise, 0 * a], truth).weights[1] == 0
+    assert fit_blend(target, [a, b, 0 * a], truth, boosted_mixes()).weights[:2] == pytest.approx([1, 1], abs=0.05)
+    assert fit_blend(target, [a + b, noise, 0 * a], truth, boosted_mixes()).weights[1] == 0
 
 
 def test_weighted_metrics_equal_those_of_repeated_rows():

@@ -26,7 +26,10 @@ def test_the_report_keeps_its_contract_and_the_model_learns(clicks):
     assert json.loads((folder / "out/report.json").read_text()) == report
     assert report["rows"] == {"train": 20_000, "valid": 3_000, "test": 3_000}
     models = report["models"]
-    assert set(models) == {"deep_crossing", "forest_without_embeddings", "two_step_lightgbm", "two_step_xgboost"}
+    assert set(models) - {"segment_mix"} == {
+        *("deep_crossing", "forest_without_embeddings", "two_step_lightgbm", "two_step_xgboost"),
+        *("linear", "leaf_linear", "blend"),
+    }
     assert models["deep_crossing"]["relative_loss"] == 100
     assert report["served"] == min(("two_step_lightgbm", "two_step_xgboost"), key=lambda n: models[n]["valid_loss"])
     best = metrics.log_loss(test["click"], test["click_probability"])
@@ -120,7 +123,7 @@ def test_mlflow_has_one_run_with_settings_curves_table_and_model(clicks):
         assert run.data.metrics[f"{name}.latency.one_row_p50_us"] > 0
     history = mlflow.MlflowClient().get_metric_history(run.info.run_id, "curve.lightgbm_plain")
     assert [point.value for point in history] == report["curves"]["lightgbm_plain"]
-    assert len(mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/models.json")["data"]) == 4
+    assert len(mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/models.json")["data"]) == len(report["models"])
 
     uri = report["mlflow"]["model_uri"]
     rows = pq.read_table(folder / "test.parquet").slice(0, 20).to_pandas()
@@ -157,6 +160,11 @@ FEATURES = {"numeric": ["x"], "category": ["colour"], "text": ["text"]}
 BOTH = ["forest.engine=[lightgbm, xgboost]"]
 
 
+def with_trees(report):
+    """And the network: all but the linear score."""
+    return [entry for name, entry in report["models"].items() if name != "linear"]
+
+
 def test_regression_predicts_in_the_labels_units(fit):
     (train, y), (test, truth) = small_log(), small_log(500, 1)
     report, model = fit(
@@ -164,7 +172,7 @@ def test_regression_predicts_in_the_labels_units(fit):
     )
     rmse = metrics.root_mean_squared_error(truth * 1e4 + 1e6, model.predict(test))
     assert report["models"][report["served"]]["rmse"] == pytest.approx(rmse, rel=1e-5)
-    assert max(entry["rmse"] for entry in report["models"].values()) < 0.42e4
+    assert max(entry["rmse"] for entry in with_trees(report)) < 0.42e4
 
 
 def test_multiclass_gives_a_probability_a_class(fit):
@@ -175,7 +183,7 @@ def test_multiclass_gives_a_probability_a_class(fit):
     assert report["models"][report["served"]]["loss"] == pytest.approx(
         metrics.log_loss(truth, model.predict(test)), 1e-5
     )
-    assert min(entry["accuracy"] for entry in report["models"].values()) > 0.7
+    assert min(entry["accuracy"] for entry in with_trees(report)) > 0.7
     assert model.predict_one(test.iloc[0].to_dict()) == pytest.approx(model.predict(test)[0], abs=1e-6)
 
 
@@ -187,7 +195,7 @@ def test_ranking_reports_ndcg_by_group(fit):
     report, model = fit(shuffled, FEATURES, "ranking", BOTH, test=test, group="query")
     expected = metrics.ndcg_score(2.0 ** truth.reshape(-1, 10) - 1, model.predict(test).reshape(-1, 10), k=5)
     assert report["models"][report["served"]]["ndcg_at_5"] == pytest.approx(expected, abs=1e-6)
-    assert min(entry["ndcg_at_10"] for entry in report["models"].values()) > 0.95
+    assert min(entry["ndcg_at_10"] for entry in with_trees(report)) > 0.95
 
 
 def binary_log(rows=3_000, seed=0):
@@ -236,7 +244,7 @@ def test_the_papers_recipe_trains_one_network_and_one_forest(fit):
 
 def test_the_forest_can_be_cut_to_a_budget_or_to_the_network(clicks, tmp_path, untracked, monkeypatch):
     def one_microsecond_a_tree(scorer, _):
-        return {"one_row_p50_us": 10.0 + (scorer.forest.n_trees if hasattr(scorer, "forest") else 0), "batch_us": 1.0}
+        return {"one_row_p50_us": 10.0 + getattr(scorer, "n_trees", 0), "batch_us": 1.0}
 
     folder, _ = clicks
     monkeypatch.setattr("embedforest.stages.evaluate.measure_latency", one_microsecond_a_tree)
@@ -244,6 +252,7 @@ def test_the_forest_can_be_cut_to_a_budget_or_to_the_network(clicks, tmp_path, u
 
     def train(setting):
         report = embedforest.train(folder / "pipeline.yaml", tmp_path, [*QUICK, "forest.engine=lightgbm", setting])
+        assert report["served"] == "two_step_lightgbm"
         assert embedforest.load(tmp_path / "model").forest.n_trees == report["models"]["two_step_lightgbm"]["trees"]
         return report, report["models"]["two_step_lightgbm"]["trees"]
 

@@ -1,6 +1,6 @@
 """Deep Crossing served with our featuriser and NumPy: the baseline for loss and latency."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,12 @@ class DeepLayers(NamedTuple):
 class Baseline(Scorer):
     embedding: Embedding
     layers: DeepLayers
+
+    def scaled(self, slope: float, bias: float) -> "Baseline":
+        """With raw scores of slope * these + bias."""
+        (*weights, last_weights), (*biases, last_biases), gate = self.layers
+        weights, biases = [*weights, last_weights * slope], [*biases, last_biases * slope + bias]
+        return replace(self, layers=DeepLayers(weights, biases, gate * slope))
 
     def _score(self, stack: np.ndarray, linear: np.ndarray) -> np.ndarray:
         return linear * self.layers.gate + self.layers(stack)

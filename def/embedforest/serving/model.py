@@ -16,6 +16,7 @@ from embedforest.features.rows import Rows
 from embedforest.tables.columns import as_table
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
+from embedforest.trees.fuzzy import FuzzyForest
 
 CHUNK_ROWS = 8_192  # converted from Arrow at a time, and the unit that threads share out
 BLOCK_ROWS = 1_024  # taken through the kernels at a time, so that intermediate arrays stay in cache
@@ -54,10 +55,7 @@ class Scorer(ABC):
         size = min(CHUNK_ROWS, max(-(-len(raw) // threads), BLOCK_ROWS))
 
         def score(start: int) -> None:
-            rows = self.featuriser.inputs.pack(table.slice(start, size), shared)
-            for at in range(0, rows.size, BLOCK_ROWS):
-                block = rows.take(slice(at, at + BLOCK_ROWS))
-                raw[start + at : start + at + block.size] = self.raw_scores(block)
+            self._score_chunk(table.slice(start, size), shared, raw[start : start + size])
 
         starts = range(0, len(raw), size)
         if threads == 1 or len(starts) == 1:
@@ -67,6 +65,11 @@ class Scorer(ABC):
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(score, starts))
         return self.target.predictions(raw)
+
+    def _score_chunk(self, table: pa.Table, shared: Mapping[str, Any] | None, raw: np.ndarray) -> None:
+        rows = self.featuriser.inputs.pack(table, shared)
+        for at in range(0, rows.size, BLOCK_ROWS):
+            raw[at : at + BLOCK_ROWS] = self.raw_scores(rows.take(slice(at, at + BLOCK_ROWS)))
 
     def predict_columns(self, table: Any, *, threads: int = 1) -> dict[str, pa.Array]:
         """`predict` as the Arrow column `prediction`, with `predicted_class` for multiclass."""
@@ -89,9 +92,13 @@ class Model(Scorer):
 
     embedding: Embedding | None
     embedding_scale: np.ndarray  # float32 (2, embedded columns): see `affine_scale`
-    forest: Forest
+    forest: Forest | FuzzyForest
     linear_weight: float
     head_weight: float
+
+    @property
+    def n_trees(self) -> int:
+        return self.forest.n_trees
 
     def stacking_vector(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The rows' codes, plain columns first, and the score that the forest adds to. This is the paper's T1."""
@@ -103,4 +110,4 @@ class Model(Scorer):
         return self.forest.predict_codes(codes) + offset
 
     def __repr__(self) -> str:
-        return f"Model({self.target.task}, {len(self.columns)} input columns, {self.forest.n_trees} trees)"
+        return f"{type(self).__name__}({self.target.task}, {len(self.columns)} input columns, {self.n_trees} trees)"

@@ -11,6 +11,7 @@ import math
 import os
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,10 +24,12 @@ from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.rows import Inputs
 from embedforest.serving.model import Model
+from embedforest.serving.segments import SegmentMix
 from embedforest.serving.validation import check_model
 from embedforest.storage import Arrays
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
+from embedforest.trees.fuzzy import forest_from_arrays
 
 FORMAT_VERSION = 1
 MLFLOW_SCHEMES = ("models:/", "runs:/")
@@ -48,6 +51,10 @@ def save_model(model: Model, folder: str) -> None:
         "embedding": {**model.embedding._asdict(), "scale": model.embedding_scale} if model.embedding else {},
         "forest": model.forest.to_arrays(),
     }
+    segments = None
+    if isinstance(model, SegmentMix):
+        segments = {"column": model.segment_column, "names": list(model.own)}
+        parts |= {f"segment{number}": forest.to_arrays() for number, forest in enumerate(model.own.values())}
     files = []
     for part, arrays in parts.items():
         for name, array in arrays.items():
@@ -62,6 +69,7 @@ def save_model(model: Model, folder: str) -> None:
         "inputs": dataclasses.asdict(model.featuriser.inputs),
         "linear_weight": model.linear_weight,
         "head_weight": model.head_weight,
+        "segments": segments,
         "arrays": files,
     }
     storage.write_json(f"{folder}/model.json", settings | {"checksum": _settings_checksum(settings)})
@@ -116,7 +124,7 @@ def _load(folder: str, mapped: bool) -> Model:
 def _assemble(folder: str, settings: dict[str, Any], mapped: bool) -> Model:
     if settings.pop("checksum") != _settings_checksum(settings):
         raise InputError("model.json doesn't match its checksum")
-    parts: dict[str, Arrays] = {"featuriser": {}, "embedding": {}, "forest": {}}
+    parts: dict[str, Arrays] = defaultdict(dict)
     for name in settings["arrays"]:
         part, key = name.split(".")[:2]
         parts[part][key] = _read_array(folder, name, mapped)
@@ -129,9 +137,12 @@ def _assemble(folder: str, settings: dict[str, Any], mapped: bool) -> Model:
         Featuriser(Inputs(**settings["inputs"]), **parts["featuriser"]),
         Embedding(**parts["embedding"]) if parts["embedding"] else None,
         scale,
-        Forest.from_arrays(parts["forest"]),
+        forest_from_arrays(parts["forest"]),
         *weights,
     )
+    if segments := settings["segments"]:
+        own = {name: Forest.from_arrays(parts[f"segment{number}"]) for number, name in enumerate(segments["names"])}
+        model = SegmentMix.of(model, segments["column"], own)
     check_model(model)
     return model
 

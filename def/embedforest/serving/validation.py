@@ -10,6 +10,7 @@ from embedforest.features.linear import START_SPREADS
 from embedforest.features.quantising import LEVELS
 from embedforest.features.vectors import LANES
 from embedforest.serving.model import Model
+from embedforest.serving.segments import SegmentMix
 from embedforest.tasks.target import Task
 
 
@@ -36,6 +37,8 @@ def check_model(model: Model) -> None:
     n_embedded = 0 if model.embedding is None else model.embedding.n_columns
     _check(model, "embedding_scale", "f4", 2, n_embedded)
     _require(model.forest.n_columns == model.featuriser.n_columns + n_embedded, "forest")
+    for own in model.own.values() if isinstance(model, SegmentMix) else ():
+        _require((own.n_columns, own.n_outputs) == (model.forest.n_columns, model.forest.n_outputs), "segment")
 
 
 def _check_featuriser(model: Model) -> None:

@@ -1,5 +1,6 @@
-"""Mixing two models' raw scores and calibrating the mix, on validation rows."""
+"""Mixing models' raw scores and calibrating the mix, on validation rows."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,38 +12,44 @@ from embedforest.tasks.target import Target, group_numbers
 FOLDS, RESAMPLES, BLOCKS = 5, 200, 500
 STEPS = 5  # weights are tried in fifths
 MIN_WEIGHT = 0.05  # a smaller weight becomes 0, so that the model needn't be served
-MAX_VALUES = 200_000  # rows x outputs that the few weights here are fitted on
 
 
 class Blend(NamedTuple):
     weights: np.ndarray  # one for each score
     bias: float
     valid_loss: float  # cross-fitted: each group is scored with weights that were fitted without it
+    losses: np.ndarray  # each group's part of that loss
 
     def of(self, scores: list[np.ndarray]) -> np.ndarray:
         return np.tensordot(self.weights, scores, 1) + self.bias
 
 
-def _mixes(n_scores: int) -> np.ndarray:
+def boosted_mixes() -> np.ndarray:
     """For scores (first, second, base): two models boosted from one base, each adding a share of what it learned.
 
     The shares sum to 1 when the two learned the same things, and to 2 when they learned different ones.
     """
-    if n_scores == 1:
-        return np.ones((1, 1))
     steps = [(a, b, STEPS - a - b) for a in range(STEPS + 1) for b in range(STEPS + 1) if a + b >= STEPS]
     return np.array(steps) / STEPS
 
 
-def fit_blend(target: Target, scores: list[np.ndarray], truth: Truth) -> Blend:
-    """Weights for one score, or for two and their base.
+def mean_mixes(n_scores: int) -> np.ndarray:
+    """Weighted means of any scores."""
+    return np.array([steps for steps in product(range(STEPS + 1), repeat=n_scores) if sum(steps) == STEPS]) / STEPS
+
+
+def clear_gain(gains: np.ndarray, standard_errors: float) -> bool:
+    """Whether the groups' gains in loss sum to more than so many standard errors."""
+    return bool(gains.sum() > standard_errors * gains.std() * np.sqrt(len(gains)))
+
+
+def fit_blend(target: Target, scores: list[np.ndarray], truth: Truth, mixes: np.ndarray) -> Blend:
+    """Weights for the scores, as an average of the `mixes` that are tried.
 
     Validation may hold few positives. So the mix is the mean of the best mixes over bootstrap resamples, and
     calibration (a slope and a bias) is kept only if, cross-fitted, it gains more than one standard error.
     """
-    first = slice(MAX_VALUES // target.n_outputs)
-    stacked, truth = np.array([part[first] for part in scores], np.float64), truth.take(first)
-    group, mixes, rng = group_numbers(truth.groups), _mixes(len(scores)), np.random.default_rng(0)
+    stacked, group, rng = np.array(scores, np.float64), group_numbers(truth.groups), np.random.default_rng(0)
     block = np.arange(group[-1] + 1) % BLOCKS
     losses = np.array(
         [np.bincount(block, training_losses(target, np.tensordot(m, stacked, 1), truth)[0]) for m in mixes]
@@ -63,22 +70,19 @@ def fit_blend(target: Target, scores: list[np.ndarray], truth: Truth) -> Blend:
         calibrated[held] = slope * plain[held] + bias
     (before, weights), (after, _) = training_losses(target, plain, truth), training_losses(target, calibrated, truth)
     (mix, (slope, bias)), total = fit(-1), max(weights.sum(), 1e-300)
-    if (before - after).sum() > (before - after).std() * np.sqrt(len(before)):
-        return Blend(slope * mix, float(bias), float(after.sum() / total))
-    return Blend(mix, 0.0, float(before.sum() / total))
+    if clear_gain(before - after, 1):
+        return Blend(slope * mix, float(bias), float(after.sum() / total), after / total)
+    return Blend(mix, 0.0, float(before.sum() / total), before / total)
 
 
 def _calibration(target: Target, raw: np.ndarray, truth: Truth) -> np.ndarray:
     if target.task == "ranking" or not truth.weights.any():
         return np.array([1.0, 0.0])
-    outcomes, share = target.outcomes(truth.labels), truth.weights / truth.weights.sum(dtype=np.float64)
+    share = truth.weights / truth.weights.sum(dtype=np.float64)
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         moved = point[0] * raw + point[1]
-        if target.task == "regression":
-            errors = 2 * (moved - outcomes)
-        else:
-            errors = target.predictions(moved).reshape(raw.shape) - outcomes
+        errors = target.row_gradients(moved, truth.labels, truth.groups)
         gradient = [share @ (errors * raw).sum(axis=1), share @ errors.sum(axis=1)]
         return float(share @ target.row_losses(moved, truth.labels, truth.groups)), np.array(gradient)
 

@@ -67,10 +67,14 @@ def loss(target: Target, raw: np.ndarray, truth: Truth) -> float:
     return float(losses.sum() / max(weights.sum(), 1e-300))
 
 
+def block_sums(losses: np.ndarray) -> np.ndarray:
+    """`group_losses` dealt into at most `MAX_BLOCKS` sums, which is all that `relative_loss` needs of them."""
+    return np.bincount(np.arange(len(losses)) % MAX_BLOCKS, losses)
+
+
 def relative_loss(losses: np.ndarray, baseline: np.ndarray) -> tuple[float, list[float]]:
     """Equation 7 from two models' `group_losses`, and its 95% interval when the same groups are resampled for both."""
-    block = np.arange(len(losses)) % MAX_BLOCKS
-    sums = np.stack([np.bincount(block, losses), np.bincount(block, baseline)]) + 1e-12
+    sums = np.stack([block_sums(losses), block_sums(baseline)]) + 1e-12
     draws = sums[:, np.random.default_rng(0).integers(sums.shape[1], size=(RESAMPLES, sums.shape[1]))].sum(axis=2)
     interval = np.quantile(100 * (draws[0] / draws[1]), [0.025, 0.975])
     return float(100 * (sums[0].sum() / sums[1].sum())), interval.tolist()

@@ -69,6 +69,13 @@ class Target:
         errors = raw[:, 0] - labels
         return (within_groups(errors, group_numbers(groups)) if self.task == "ranking" else errors) ** 2
 
+    def row_gradients(self, raw: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """The derivative of the summed `row_losses` by each raw score."""
+        if self.task in ("binary", "multiclass"):
+            return self.predictions(raw).reshape(raw.shape) - self.outcomes(labels)
+        errors = raw[:, 0] - labels
+        return 2 * (within_groups(errors, group_numbers(groups)) if self.task == "ranking" else errors)[:, None]
+
 
 def within_groups(errors: np.ndarray, group: np.ndarray) -> np.ndarray:
     return errors - (np.bincount(group, errors) / np.bincount(group))[group]

@@ -1,0 +1,115 @@
+"""The largest segments' own trees: boosted from the global model's scores, on the plain columns of their own rows.
+
+They stop early on a fifth of those rows, which leaves the validation rows to weigh and judge the mix.
+"""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedforest import storage
+from embedforest.features.slots import uniform
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, fit_forest
+from embedforest.gang import Gang
+from embedforest.reporting.progress import Report
+from embedforest.serving.model import Model
+from embedforest.stages.candidates import Candidate, Candidates
+from embedforest.stages.parts import TRUTH, Part, matrix_of, parts_of, share, table_of, total_rows, truth_of
+from embedforest.stages.run import Manifest, Run, Stage, scratch
+from embedforest.stages.scoring import raw_scores
+from embedforest.stages.trained import Trained
+from embedforest.tables.columns import decoded
+from embedforest.tasks.target import Target
+
+MIN_ROWS = 200  # a smaller segment gets the global model
+MAX_ROWS = 200_000  # a larger one trains on a sample of about so many
+COUNTED_ROWS, READ_ROWS = 1_000_000, 20_000_000  # of the training rows: to size the segments, and to find their rows
+STOPPING_SHARE, ROUNDS, PATIENCE = 0.2, 500, 20
+
+
+def _largest(parts: list[Part], count: int) -> dict[str, int]:
+    """Training rows by segment, estimated from a sample. A missing segment is nobody's."""
+    sample, sizes = share(parts, 0, 1, COUNTED_ROWS), Counter[str]()
+    for part in sample:
+        found = decoded(part.read(["segment"])["segment"]).value_counts()
+        sizes.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+    del sizes[""]
+    scale = total_rows(parts) / total_rows(sample)
+    return {name: round(rows * scale) for name, rows in sizes.most_common(count) if rows >= MIN_ROWS}
+
+
+def _pick_rows(model: Model, shares: dict[str, float], folder: str, job: tuple[int, Part]) -> str | None:
+    """Write a share of each segment's rows in a part, with the global model's scores."""
+    number, part = job
+    table = part.read()
+    segment = pc.index_in(decoded(table["segment"]), pa.array(list(shares), pa.large_string())).fill_null(-1).to_numpy()
+    kept = uniform(table["group"].to_numpy(), 4) < np.array([*shares.values(), 0])[segment]
+    if not kept.any():
+        return None
+    table = table.filter(kept)
+    columns = {name: table[name] for name in (*TRUTH, "codes")} | {"number": segment[kept]}
+    url = scratch(folder, f"rows-{number:05}.parquet")
+    storage.write_table(url, table_of(columns | {"offset": raw_scores([model], table)[0]}))
+    return url
+
+
+def _code_rows(table: pa.Table) -> CodeRows:
+    codes = CodePart(table.num_rows, partial(matrix_of, table, "codes", np.uint8))
+    return CodeRows([codes], truth_of(table), matrix_of(table, "offset", np.float32))
+
+
+def _boost(settings: dict[str, Any], target: Target, urls: list[str], folder: str, number: int) -> str | None:
+    """The file of a segment's trees, unless none helped."""
+    table = pa.concat_tables(storage.read_table(url).filter(pc.field("number") == number) for url in urls)
+    stopping = uniform(table["group"].to_numpy(), 5) < STOPPING_SHARE
+    if stopping.all() or not stopping.any():
+        return None
+    train, valid = _code_rows(table.filter(~stopping)), _code_rows(table.filter(stopping))
+    forest, _ = fit_forest(ForestJob(name="segment", target=target, train=train, valid=valid, **settings), Gang())
+    if not forest.n_trees:
+        return None
+    storage.write_arrays(f"{folder}/own-{number:03}.npz", forest.to_arrays())
+    return f"own-{number:03}.npz"
+
+
+def train_segments(run: Run, trained: Trained) -> Stage | None:
+    """The global model is the two-step or three-step one that is best on validation rows."""
+    pipeline, forest = run.pipeline, run.pipeline.forest
+    if not (pipeline.data.segment and pipeline.blends.enabled and pipeline.blends.segments):
+        return None
+
+    def work(folder: str, report: Report) -> Manifest:
+        candidates, models = Candidates(pipeline, trained), dict[str, Candidate[Model]]()
+        for engine in trained.forests:
+            (start,) = candidates.two_step(engine)
+            models |= {f"two_step_{engine}": start} | candidates.three_step(engine, start)
+        best = min(models, key=lambda name: models[name].valid_loss)
+        model, everything = models[best].scorer, parts_of(trained.featurised, "fit", "held_out")
+        sizes, parts = _largest(everything, pipeline.blends.segments), share(everything, 0, 1, READ_ROWS)
+        if not sizes or not model.featuriser.n_columns:
+            return {"global": best, "own": []}
+        read = total_rows(parts) / total_rows(everything)
+        pick = partial(_pick_rows, model, {name: MAX_ROWS / (rows * read) for name, rows in sizes.items()}, folder)
+        urls = run.map("pick segments' rows", pick, list(enumerate(parts)), [part.rows for part in parts], report)
+        settings = {
+            "engine": next((engine for engine in forest.engine if engine != "random"), "lightgbm"),
+            "levels": model.featuriser.levels,
+            "params": {},
+            "rounds": ROUNDS,
+            "patience": PATIENCE,
+            "seed": pipeline.seed,
+            "has_fields": bool(model.featuriser.inputs.fields),
+        }
+        boost = partial(_boost, settings, model.target, list(filter(None, urls)), folder)
+        files = run.map("boost segments", boost, range(len(sizes)), list(sizes.values()), report)
+        own = zip(sizes, files, strict=True)
+        return {
+            "global": best,
+            "own": [{"name": name, "rows": sizes[name], "file": file} for name, file in own if file],
+        }
+
+    return run.stage("segments", [*trained.forests.values(), *trained.refined.values(), pipeline.blends.segments], work)
