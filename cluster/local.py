@@ -141,16 +141,14 @@ class LocalCluster:
 
         self.ray, self.nodes = Cluster(), list[Any]()
         # Ray's sockets need a short path.
-        self.ray_folder = self.stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
-        )
+        self.ray_folder = self.stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self.stack.callback(self.ray.shutdown)
         for cpus in self.cpus:
             self.add_node(cpus)
 
     def add_node(self, cpus: int = 1) -> None:
         own = self.folder / f"node-{len(self.nodes)}"
-        own.mkdir(exist_ok=True)
+        (own / "ray").mkdir(parents=True, exist_ok=True)
         (own / "ray_bootstrap_config.yaml").write_text("{}")  # or the head probes three clouds' metadata addresses
         head = {"gcs_server_port": self.ray_port, "dashboard_port": self.jobs_port, "temp_dir": self.ray_folder}
         settings = {} if self.nodes else head | {"include_dashboard": True, "dashboard_agent_listen_port": 0}

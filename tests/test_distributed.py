@@ -156,7 +156,18 @@ def network_job(folder, checkpoint=""):
     layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], train.encoded.codes)
     rows = len(train.truth.labels)
     return NetworkJob(
-        "", settings, TARGETS["binary"], layout, featuriser, True, [lambda: train], [valid], rows, 1.0, 0, checkpoint
+        "",
+        settings,
+        TARGETS["binary"],
+        layout,
+        featuriser,
+        True,
+        [lambda: train],
+        [lambda: valid],
+        rows,
+        1.0,
+        0,
+        checkpoint,
     ), featuriser
 
 
@@ -192,14 +203,14 @@ def test_the_served_kernels_equal_the_torch_network(clicks):
 
     job, featuriser = network_job(clicks[0], "no checkpoint")
     model, curve = fit_network(job, Gang())
-    (layer, deep), (encoded, truth) = model.export(), job.valid[0]
+    (layer, deep), (encoded, truth) = model.export(), job.valid[0]()
     assert min(curve) < curve[0]
     assert loss(job.target, embed_encoded(layer, encoded)[:, -1:], truth) == pytest.approx(min(curve), abs=1e-5)
 
     from embedforest.network.batches import Batcher
     from embedforest.network.optimiser import Stepper
 
-    batch = Batcher(job.layout, False).batch(job.valid[0], np.arange(len(truth.labels)))
+    batch = Batcher(job.layout, False).batch(job.valid[0](), np.arange(len(truth.labels)))
     theirs = Stepper(model.eval(), job.settings, "binary", 1, 1.0).losses(batch)[0][0].item() / len(truth.labels)
     ours = Baseline(job.target, featuriser, layer, deep).score_encoded(encoded)
     assert loss(job.target, ours, truth) == pytest.approx(theirs, abs=1e-5)

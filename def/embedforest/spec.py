@@ -99,7 +99,7 @@ class Network(Section):
     batch_size: Count | None = None
     learning_rate: Annotated[float, Field(gt=0)] = 0.002
     embedding_rate: Annotated[float, Field(gt=0)] = 0.05
-    epochs: Count = 30
+    epochs: Annotated[float, Field(gt=0)] = 30
     patience: Count = 3
 
 

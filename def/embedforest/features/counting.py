@@ -43,17 +43,6 @@ def family_of(keys: np.ndarray) -> np.ndarray:
     return (keys >> FAMILY_SHIFT).astype(np.int64) - 1
 
 
-def merge_frequent(parts: list[tuple[np.ndarray, np.ndarray]], limit: int) -> tuple[np.ndarray, np.ndarray]:
-    """Merge (keys, row counts) summaries, keeping at most `limit` keys: the most frequent, ties broken by hash."""
-    keys, where = np.unique(np.concatenate([keys for keys, _ in parts]), return_inverse=True)
-    counts = np.bincount(where, np.concatenate([counts for _, counts in parts]), len(keys))
-    if len(keys) > limit:
-        tie_break = (keys & np.uint64(0xFFFF)) / 0x10000
-        kept = np.sort(np.argpartition(-(counts + tie_break), limit)[:limit])
-        keys, counts = keys[kept], counts[kept]
-    return keys, counts
-
-
 def build_index(keys: np.ndarray) -> np.ndarray:
     """An open-addressed table (cells, 2) of key and entry number, at most half full. Key 0 marks an empty cell."""
     index = np.zeros((1 << (2 * len(keys)).bit_length(), 2), np.uint64)

@@ -109,6 +109,17 @@ class Featuriser:
             linear_base=self.linear_base[-1:].copy(),
         )
 
+    def outline(self) -> "Featuriser":
+        """Without the large tables: it knows the columns and can tokenise, but can't encode."""
+        large = ("index", "vocabulary", "counts", "linear_weights")
+        return replace(self, **{name: getattr(self, name)[:1] for name in large})
+
+    @property
+    def one_hot_groups(self) -> list[np.ndarray]:
+        """Each small category's columns, of which at most one is set in a row."""
+        categories, first = self.one_hots[:, 0], len(self.inputs.number_names)
+        return [first + np.flatnonzero(categories == category) for category in np.unique(categories)]
+
     @cached_property
     def tables(self) -> Tables:
         arrays = {name: array for name, array in self.to_arrays().items() if name in Tables._fields}
@@ -121,13 +132,16 @@ class Featuriser:
     def parts(self, rows: Rows) -> Parts:
         return _parts(self.tables, rows)
 
-    def terms(self, parts: Parts) -> Terms:
+    def terms(self, rows: Rows) -> Terms:
+        return self._terms_of(self.parts(rows))
+
+    def _terms_of(self, parts: Parts) -> Terms:
         return _terms(self.tables, parts, np.empty(parts.values.shape, np.uint8))
 
     def label_values(self, rows: Rows, views: np.ndarray) -> np.ndarray:
         """The columns made from labels, before they are quantised."""
         parts = self.parts(rows)
-        return _label_columns(self.tables, parts, self.terms(parts), views)[0]
+        return _label_columns(self.tables, parts, self._terms_of(parts), views)[0]
 
     def encode(self, rows: Rows, views: np.ndarray | None = None) -> Encoded:
         """Rows without `views` see every training row."""

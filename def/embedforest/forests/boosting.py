@@ -2,16 +2,18 @@
 
 import hashlib
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from embedforest import storage
 from embedforest.errors import InputError
-from embedforest.gang import Gang
+from embedforest.gang import CHECKPOINT_SECONDS, Gang
 from embedforest.tasks.metrics import Truth, training_losses
 from embedforest.tasks.target import Target, group_numbers, within_groups
 from embedforest.trees import Forest
@@ -49,6 +51,9 @@ class ForestJob:
     patience: int
     seed: int
     has_fields: bool = True  # whether any column comes from texts or IDs
+    one_hots: Sequence[np.ndarray] = ()  # groups of columns of which at most one is 1 in a row, and the rest 0
+    external: bool = False  # keep the binned rows on the worker's disk; only XGBoost can
+    checkpoint: str = ""
 
 
 class Shape(NamedTuple):
@@ -59,6 +64,13 @@ class Shape(NamedTuple):
     column_share: float
     l2: float
     random_cuts: bool  # try one random threshold a column; only LightGBM can
+
+
+class Footprint(NamedTuple):
+    """The bytes that an engine holds on each worker."""
+
+    row: float  # for a row's binned codes
+    histograms: float
 
 
 class Booster(Protocol):
@@ -97,38 +109,84 @@ def refuse_reserved(engine: str, given: Mapping[str, Any], reserved: Sequence[st
 
 
 def engine_module(engine: str) -> Any:
-    """Each has `check_params(params)` and the context manager `booster(job, shape, gang)`."""
+    """Each has `check_params(params)`, `footprint(params, shape, levels)` and `booster(job, shape, gang)`."""
     return import_module(f"embedforest.forests.{engine}_engine")
 
 
+@dataclass
+class _Progress:
+    """What a checkpoint holds."""
+
+    forest: Forest  # every round so far
+    curve: list[float]
+    best_rounds: int = 0
+    renewed: int = 0  # the round from which patience counts
+
+    def save(self, url: str) -> None:
+        storage.write_arrays(
+            url, self.forest.to_arrays() | {"curve": self.curve, "at": [self.best_rounds, self.renewed]}
+        )
+
+    @classmethod
+    def load(cls, url: str) -> "_Progress":
+        arrays = storage.read_arrays(url)
+        curve, at = arrays.pop("curve").tolist(), arrays.pop("at").tolist()
+        return cls(Forest.from_arrays(arrays), curve, *at)
+
+
+def _after(forest: Forest, rows: CodeRows) -> CodeRows:
+    """The rows, with the forest's scores in their offset."""
+    scores = [rows.offset[:0], *(forest.predict_codes(part.read()).astype(np.float32) for part in rows.parts)]
+    return replace(rows, offset=rows.offset + np.concatenate(scores))
+
+
 def fit_forest(job: ForestJob, gang: Gang) -> tuple[Forest, list[float]]:
-    """The forest at its best round, which may be round 0, and the validation loss at each round."""
+    """The forest at its best round, which may be round 0, and the validation loss at each round.
+
+    After a checkpoint, a new booster goes on from the scores of the trees in it, so both engines resume alike.
+    """
     shard_rows = gang.gather(len(job.train))
     if not min(shard_rows):
         raise InputError(f"The forest has {sum(shard_rows)} rows, too few for {gang.size} workers. Use fewer workers.")
-    rows = sum(shard_rows)
+    rows, n_outputs, truth = sum(shard_rows), job.target.n_outputs, job.valid.truth
 
     def global_loss(raw: np.ndarray) -> float:
-        total, weight = gang.sum(*(part.sum() for part in training_losses(job.target, raw, job.valid.truth)))
+        total, weight = gang.sum(*(part.sum() for part in training_losses(job.target, raw, truth)))
         return float(total / max(weight, 1e-300))
 
-    curve, best_rounds, renewed = [global_loss(job.valid.offset)], 0, 0
+    def joined(*forests: Forest) -> Forest:
+        return Forest.combine([(forest, 1.0, 0) for forest in forests], len(job.levels), np.zeros(n_outputs))
+
+    if gang.gather(bool(job.checkpoint) and storage.exists(job.checkpoint))[0]:
+        state = _Progress.load(job.checkpoint)
+        train, valid = _after(state.forest, job.train), _after(state.forest, job.valid)
+        job = replace(job, train=train, valid=valid, seed=job.seed ^ len(state.curve))
+    else:
+        state = _Progress(joined(), [global_loss(job.valid.offset)])
+    earlier, curve, saved_at = state.forest, state.curve, time.monotonic()
     shape = default_shape(rows, len(job.levels), job.has_fields)
     engine: AbstractContextManager[Booster] = engine_module(job.engine).booster(job, shape, gang)
     with engine as booster:
-        while len(curve) <= (last := min(renewed + job.patience, job.rounds)):
+
+        def so_far() -> Forest:
+            return joined(earlier, booster.forest(booster.n_rounds())) if booster.n_rounds() else earlier
+
+        while len(curve) <= (last := min(state.renewed + job.patience, job.rounds)):
             loss = global_loss(booster.add_round())
             if not math.isfinite(loss):
                 break
             if loss < min(curve):
-                best_rounds = booster.n_rounds()
-            if loss < curve[renewed] * (1 - MIN_GAIN):
-                renewed = len(curve)
-            gang.report(job.name, len(curve) * rows, last * rows)
-            gang.point(job.name, len(curve), loss)
+                state.best_rounds = earlier.n_trees // n_outputs + booster.n_rounds()
+            if loss < curve[state.renewed] * (1 - MIN_GAIN):
+                state.renewed = len(curve)
             curve.append(loss)
-        forest = booster.forest(max(best_rounds, 1))
-    forest = forest if best_rounds else forest.head(0)
+            if job.checkpoint and gang.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                replace(state, forest=so_far()).save(job.checkpoint)
+                saved_at = time.monotonic()
+            gang.point(job.name, len(curve) - 1, loss)
+            gang.report(job.name, (len(curve) - 1) * rows, last * rows)
+        more = state.best_rounds - earlier.n_trees // n_outputs
+        forest = joined(earlier, booster.forest(more)) if more > 0 else earlier.head(state.best_rounds * n_outputs)
     digest = hashlib.sha256(forest.nodes.threshold.tobytes() + forest.nodes.value.tobytes()).hexdigest()
     if len(set(gang.gather(digest))) > 1:
         raise RuntimeError(f"The {job.engine} workers grew different trees, so they did not train together.")

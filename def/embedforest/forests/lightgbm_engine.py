@@ -11,19 +11,29 @@ import numpy as np
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import LEVELS, MISSING
-from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, ranking_objective, refuse_reserved
+from embedforest.forests.boosting import (
+    CodePart,
+    CodeRows,
+    Footprint,
+    ForestJob,
+    Shape,
+    ranking_objective,
+    refuse_reserved,
+)
 from embedforest.gang import Gang
 from embedforest.trees import Forest
 
 OBJECTIVES = {"binary": "binary", "multiclass": "multiclass", "regression": "regression", "ranking": "none"}
 # One bin for each code, whatever rows a worker holds.
-BINNING = {"max_bin": LEVELS + 2, "min_data_in_bin": 1, "feature_pre_filter": False, "enable_bundle": False}
+BINNING = {"max_bin": LEVELS + 2, "min_data_in_bin": 1, "feature_pre_filter": False}
 RESERVED = (
     *BINNING,
     *("objective", "num_class", "metric", "num_iterations", "early_stopping_round", "sigmoid", "reg_sqrt"),
     *("tree_learner", "machines", "num_machines", "local_listen_port", "pre_partition"),
+    *("monotone_constraints", "interaction_constraints", "feature_contri", "max_bin_by_feature"),  # they number columns
     *("categorical_feature", "linear_tree", "zero_as_missing", "use_missing"),
 )
+REFERENCE_ROWS = 16 * (LEVELS + 1)
 _AS_FLOAT = np.append(np.arange(MISSING), np.nan).astype(np.float32)
 
 
@@ -41,6 +51,36 @@ def check_params(params: Mapping[str, Any]) -> None:
     refuse_reserved("lightgbm", named, RESERVED)
     if named.get("boosting", "gbdt") not in ("gbdt", "goss"):
         raise InputError("forest.lightgbm.boosting must be gbdt or goss: the others can't stop early on an offset.")
+    try:
+        quiet = {"verbosity": -1, "num_threads": 1}
+        lightgbm.Booster(named | quiet, lightgbm.Dataset(np.eye(2), [0, 1], params=quiet))
+    except lightgbm.basic.LightGBMError as error:
+        raise InputError(f"forest.lightgbm is not valid: {str(error).strip()}") from None
+
+
+def footprint(params: Mapping[str, Any], shape: Shape, levels: np.ndarray) -> Footprint:
+    """Half a byte for a column of up to 16 bins, else one. Each leaf keeps a histogram of two doubles a bin."""
+    named = _by_main_name(params)
+    copies = 1 + bool(named.get("force_row_wise"))
+    if "goss" in (named.get("boosting"), named.get("data_sample_strategy")):
+        copies += named.get("top_rate", 0.2) + named.get("other_rate", 0.1)
+    row = np.where(levels < 16, 0.5, 1).sum() * copies
+    return Footprint(float(row), float(named.get("num_leaves", shape.leaves) * (levels + 1).sum() * 16))
+
+
+def _reference_rows(job: ForestJob) -> np.ndarray:
+    """Every code of every column, from which all workers take the same bins and the same bundles.
+
+    LightGBM bundles columns that are never set together in these rows. Here that is true of just the columns that
+    exclude each other by construction, so bundling loses nothing.
+    """
+    rng = np.random.default_rng(0)
+    codes = np.arange(REFERENCE_ROWS)[:, None] % job.levels
+    codes[: REFERENCE_ROWS // 2] = MISSING
+    for group in job.one_hots:
+        is_set = rng.integers(len(group) + 1, size=REFERENCE_ROWS)[:, None] == np.arange(len(group))
+        codes[:, group] = is_set % job.levels[group]
+    return _AS_FLOAT[codes]
 
 
 class _Floats(lightgbm.Sequence):
@@ -102,6 +142,8 @@ class _Booster:
             "num_threads": gang.threads,
             "verbosity": -1,
             "time_out": 10,
+            "enable_bundle": False,
+            "is_enable_sparse": False,
             **({} if "force_row_wise" in job.params else {"force_col_wise": True}),
             **_by_main_name(job.params),
             **BINNING,
@@ -115,9 +157,7 @@ class _Booster:
         # The binary objective reads only a label's sign, and doesn't train on a shard of one class.
         if self.task == "binary" and any(gang.gather(set(np.unique(job.train.truth.labels)) != {0, 1})):
             params["objective"] = "cross_entropy"
-        every_code = np.arange(LEVELS)[:, None] % job.levels
-        sample = _AS_FLOAT[np.vstack([every_code, np.full(len(job.levels), MISSING)])]
-        reference = lightgbm.Dataset(sample, params=params).construct()
+        reference = lightgbm.Dataset(_reference_rows(job), params=params).construct()
         train = _dataset(job.train, reference, params)
         valid = _dataset(job.valid, reference, params) if len(job.valid) else None
         self.booster = lightgbm.Booster(params | _network_params(gang), train)
@@ -148,10 +188,7 @@ class _Booster:
 
 @contextmanager
 def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
-    try:
-        running = _Booster(job, shape, gang)
-    except lightgbm.basic.LightGBMError as error:
-        raise InputError(f"LightGBM can't start: {str(error).strip()} Check forest.lightgbm.") from None
+    running = _Booster(job, shape, gang)
     try:
         yield running
     finally:

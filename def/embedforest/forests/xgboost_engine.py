@@ -1,8 +1,14 @@
-"""XGBoost over byte codes, data parallel across a gang."""
+"""XGBoost over byte codes, data parallel across a gang.
 
+The missing code is given as the highest value. One value declared missing would make XGBoost index the whole matrix
+sparsely, at five bytes a value instead of two.
+"""
+
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +16,19 @@ import xgboost
 from xgboost.tracker import RabitTracker
 
 from embedforest.errors import InputError
-from embedforest.features.quantising import LEVELS, MISSING
-from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, Shape, ranking_objective, refuse_reserved
+from embedforest.features.quantising import LEVELS
+from embedforest.forests.boosting import (
+    CodePart,
+    CodeRows,
+    Footprint,
+    ForestJob,
+    Shape,
+    ranking_objective,
+    refuse_reserved,
+)
 from embedforest.gang import Gang
 from embedforest.trees import Forest
+from embedforest.trees.nodes import MISSING_RIGHT
 
 OBJECTIVES = {
     "binary": "binary:logistic",
@@ -34,7 +49,9 @@ def check_params(params: Mapping[str, Any]) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            xgboost.train({**params, "verbosity": 1}, xgboost.DMatrix(np.eye(2), [0, 1]), 0)
+            xgboost.train(
+                {**params, "verbosity": 1, "device": "cpu", "nthread": 1}, xgboost.DMatrix(np.eye(2), [0, 1]), 0
+            )
         except xgboost.core.XGBoostError as error:
             raise InputError(f"forest.xgboost is not valid: {str(error).splitlines()[0]}") from None
     for warning in caught:
@@ -43,11 +60,17 @@ def check_params(params: Mapping[str, Any]) -> None:
             raise InputError(f"forest.xgboost sets {names}, which XGBoost doesn't know. Check the spelling.")
 
 
+def footprint(params: Mapping[str, Any], shape: Shape, levels: np.ndarray) -> Footprint:
+    """The codes are kept by row and by column. Each node keeps a histogram of two doubles a bin."""
+    leaves = params.get("max_leaves") or (2 ** params["max_depth"] if params.get("max_depth") else shape.leaves)
+    return Footprint(2.0 * len(levels), float(2 * leaves * (levels + 1).sum() * 16))
+
+
 class _Parts(xgboost.DataIter):
     """A worker without rows must still yield one batch, of zero rows."""
 
-    def __init__(self, rows: CodeRows, n_columns: int) -> None:
-        super().__init__()
+    def __init__(self, rows: CodeRows, n_columns: int, cache: str | None) -> None:
+        super().__init__(cache_prefix=cache, on_host=False)
         empty = CodePart(0, lambda: np.empty((0, n_columns), np.uint8))
         self.parts = [part for part in rows.parts if part.rows] or [empty]
         self.reset()
@@ -62,15 +85,16 @@ class _Parts(xgboost.DataIter):
         return part is not None
 
 
-def _matrix(job: ForestJob, rows: CodeRows, threads: int, reference: xgboost.DMatrix | None) -> xgboost.DMatrix:
-    parts = _Parts(rows, len(job.levels))
-    matrix = xgboost.QuantileDMatrix(parts, missing=MISSING, max_bin=LEVELS + 1, ref=reference, nthread=threads)
+def _matrix(job: ForestJob, rows: CodeRows, threads: int, cache: str, reference: Any = None) -> xgboost.DMatrix:
+    parts = _Parts(rows, len(job.levels), cache if job.external else None)
+    kind = xgboost.ExtMemQuantileDMatrix if job.external else xgboost.QuantileDMatrix
+    matrix = kind(parts, max_bin=LEVELS + 1, ref=reference, nthread=threads)
     matrix.set_info(label=rows.truth.labels, weight=rows.truth.weights, base_margin=rows.offset)
     return matrix
 
 
 class _Booster:
-    def __init__(self, job: ForestJob, shape: Shape, gang: Gang) -> None:
+    def __init__(self, job: ForestJob, shape: Shape, gang: Gang, folder: str) -> None:
         self.n_outputs = job.target.n_outputs
         self.objective = ranking_objective(job.train.truth) if job.target.task == "ranking" else None
         by_depth = "max_depth" in job.params
@@ -89,8 +113,8 @@ class _Booster:
             "tree_method": "hist",
             "max_bin": LEVELS + 1,
         }
-        self.train = _matrix(job, job.train, gang.threads, None)
-        self.valid = _matrix(job, job.valid, gang.threads, self.train)
+        self.train = _matrix(job, job.train, gang.threads, f"{folder}/train")
+        self.valid = _matrix(job, job.valid, gang.threads, f"{folder}/valid", self.train)
         self.booster = xgboost.Booster(params, [self.train, self.valid])
 
     def add_round(self) -> np.ndarray:
@@ -102,21 +126,31 @@ class _Booster:
 
     def forest(self, rounds: int) -> Forest:
         """The offset took the place of XGBoost's base score, so that is taken out again."""
-        forest = Forest.from_xgboost(self.booster[:rounds])
+        nodes = Forest.from_xgboost(self.booster[:rounds]).nodes
+        forest = Forest(replace(nodes, missing=np.full_like(nodes.missing, MISSING_RIGHT)))
         base = forest.head(0).predict_codes(np.zeros((1, forest.n_columns), np.uint8))[0]
         return Forest.combine([(forest, 1.0, 0)], forest.n_columns, -base)
 
 
 @contextmanager
-def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
+def _communicating(gang: Gang) -> Iterator[None]:
     if gang.size == 1:
-        yield _Booster(job, shape, gang)
+        yield
         return
     tracker = RabitTracker(gang.size, gang.host, sortby="task") if gang.rank == 0 else None
     if tracker:
         tracker.start()
     address = gang.gather(tracker and tracker.worker_args())[0]
-    with xgboost.collective.CommunicatorContext(**address, dmlc_task_id=f"{gang.rank:06}"):
-        yield _Booster(job, shape, gang)
+    xgboost.collective.init(**address, dmlc_task_id=f"{gang.rank:06}")
+    yield  # after an error, taking leave would wait for workers that are waiting for this one
+    xgboost.collective.finalize()
     if tracker:
         tracker.wait_for()
+
+
+@contextmanager
+def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
+    with tempfile.TemporaryDirectory(prefix="embedforest-") as folder, _communicating(gang):
+        running = _Booster(job, shape, gang, folder)
+        yield running
+        del running.booster, running.train, running.valid  # they remove their own cache files

@@ -28,14 +28,7 @@ class Bags(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The sparse inputs come twice: a bag a row and field, and transposed, a bag for each table row in `touched`.
-
-    That makes the table's gradient one more `embedding_bag`, with no sort and no atomic adds.
-    """
-
-    sparse: Bags
-    transposed: Bags
-    touched: np.ndarray
+    sparse: Bags  # a bag for each row and field
     dense: np.ndarray
     linear: np.ndarray
     labels: np.ndarray
@@ -71,17 +64,14 @@ def _gather(grams: np.ndarray, spans: np.ndarray, ids: np.ndarray, first_rows: n
 
 
 @kernel
-def _transpose(bags: Bags, tally: np.ndarray) -> tuple[Bags, np.ndarray]:
-    """A counting sort over the touched columns. `tally` has a zero for every column, before and after."""
-    size, n_touched = len(bags.columns), 0
-    touched = np.empty(size + 1, np.int64)
+def transpose(bags: Bags, touched: np.ndarray, tally: np.ndarray) -> Bags:
+    """A bag for each column in `touched`, by a counting sort. `tally` has a zero for every column, before and after."""
+    size = len(bags.columns)
     for column in bags.columns:
-        touched[n_touched] = column
-        n_touched += tally[column] == 0
         tally[column] += 1
-    out = Bags(np.empty(size, np.int32), np.empty(n_touched, np.int32), np.empty(size, np.float32))
+    out = Bags(np.empty(size, np.int32), np.empty(len(touched), np.int32), np.empty(size, np.float32))
     end = 0
-    for k in range(n_touched):
+    for k in range(len(touched)):
         out.starts[k] = end
         end += tally[touched[k]]
         tally[touched[k]] = out.starts[k]
@@ -90,15 +80,14 @@ def _transpose(bags: Bags, tally: np.ndarray) -> tuple[Bags, np.ndarray]:
             place = tally[bags.columns[at]]
             out.columns[place], out.values[place] = bag, bags.values[at]
             tally[bags.columns[at]] += 1
-    for k in range(n_touched):
-        tally[touched[k]] = 0
-    return out, touched[:n_touched]
+    for column in touched:
+        tally[column] = 0
+    return out
 
 
 class Batcher:
     def __init__(self, layout: Embedding, whole_groups: bool) -> None:
         self._layout, self._whole_groups = layout, whole_groups
-        self._tally = np.zeros(len(layout.table), np.int32)
 
     def batch(self, examples: Examples, rows: np.ndarray) -> Batch:
         layout, (tokens, ids, codes, linear) = self._layout, examples.encoded
@@ -106,8 +95,7 @@ class Batcher:
         sparse = _gather(tokens.grams, tokens.spans[rows], ids, layout.first_rows)
         dense = dense_inputs(codes[rows], layout.dense_columns, layout.dense_values)
         labels, weights, groups = examples.truth.take(rows)
-        transposed, touched = _transpose(sparse, self._tally)
-        return Batch(sparse, transposed, touched, dense, linear[rows], labels, weights, group_numbers(groups))
+        return Batch(sparse, dense, linear[rows], labels, weights, group_numbers(groups))
 
     def once(self, examples: Examples, size: int, rng: np.random.Generator | None = None) -> Iterator[Batch]:
         """Every row in one batch of about `size` rows; shuffled if there is an `rng`."""

@@ -22,7 +22,7 @@ from embedforest.tasks.target import Target
 
 PLATEAU_CUT = 0.3
 MIN_GAIN = 2e-4  # a check that improves the loss by a smaller share is a plateau
-STEPS_A_CHECK = (40, 2_000)  # otherwise, half an epoch
+STEPS_A_CHECK = (40, 2_000)  # otherwise, `check_epochs`
 ROWS_A_THREAD = 1_024  # with fewer rows of a batch each, threads spend longer waiting than working
 
 
@@ -35,11 +35,12 @@ class NetworkJob:
     featuriser: Featuriser
     stop_on_head: bool  # the forest builds on the head, so that is the score to stop on for its embeddings
     train: Sequence[Callable[[], Examples]]  # this worker's rows, a part at a time
-    valid: Sequence[Examples]
+    valid: Sequence[Callable[[], Examples]]
     global_rows: int
     mean_weight: float
     seed: int
     checkpoint: str
+    check_epochs: float = 0.5
 
 
 def batch_size(rows: int) -> int:
@@ -48,24 +49,29 @@ def batch_size(rows: int) -> int:
 
 
 def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]:
-    """The model at its best check, and the validation loss at each check, starting before the first step."""
-    settings = job.settings
     torch.manual_seed(job.seed)
-    model = DeepCrossing(settings, job.layout, job.featuriser)
+    model = DeepCrossing(job.settings, job.layout, job.featuriser)
+    return model, fit_model(model, job, gang)
+
+
+def fit_model(model: DeepCrossing, job: NetworkJob, gang: Gang) -> list[float]:
+    """Leaves the model at its best check. Returns the validation loss at each check, starting before the first step."""
+    settings = job.settings
     model.to("cuda" if settings.gpu else "cpu")
     stepper = Stepper(model, settings, job.target.task, gang.size, job.mean_weight)
     batcher = Batcher(job.layout, whole_groups=job.target.task == "ranking")
     global_batch = settings.batch_size or batch_size(job.global_rows)
     torch.set_num_threads(min(gang.threads, max(global_batch // gang.size // ROWS_A_THREAD, 1)))
-    steps = min(max(job.global_rows // global_batch // 2, STEPS_A_CHECK[0]), STEPS_A_CHECK[1])
+    steps = min(max(int(job.global_rows // global_batch * job.check_epochs), STEPS_A_CHECK[0]), STEPS_A_CHECK[1])
     max_checks = math.ceil(settings.epochs * job.global_rows / (steps * global_batch))
 
     def validation_loss() -> float:
+        losses, weight = torch.zeros((), dtype=torch.float64, device=model.table.device), 0.0
         with torch.no_grad():
-            total = sum(
-                float(stepper.losses(b)[0][-job.stop_on_head]) for part in job.valid for b in batcher.once(part, 4_096)
-            )
-        total, weight = gang.sum(total, sum(float(part.truth.weights.sum()) for part in job.valid))
+            for batch in (batch for read in job.valid for batch in batcher.once(read(), 4_096)):
+                losses += stepper.losses(batch)[0][-job.stop_on_head]
+                weight += float(batch.weights.sum())
+        total, weight = gang.sum(float(losses), weight)
         return float(total / max(weight, 1e-300))
 
     if gang.gather(storage.exists(job.checkpoint))[0]:
@@ -80,8 +86,7 @@ def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]
         stepper.rate = PLATEAU_CUT ** state["plateaus"]
         # The end isn't known, so time left counts to the earliest check that could be the last.
         last_check = min(len(curve) - 1 + settings.patience - state["plateaus"], max_checks)
-        for step, batch in enumerate(islice(batches, steps), (len(curve) - 1) * steps + 1):
-            stepper.step(batch)
+        for step, _ in enumerate(stepper.steps(islice(batches, steps)), (len(curve) - 1) * steps + 1):
             gang.report(job.name, step * global_batch, last_check * steps * global_batch)
         loss, best = validation_loss(), min(curve)
         curve.append(loss if math.isfinite(loss) else 10 * best)
@@ -95,4 +100,4 @@ def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]
             with storage.writing(job.checkpoint) as file:
                 torch.save(state, file)
             saved_at = time.monotonic()
-    return model, curve
+    return curve

@@ -1,30 +1,54 @@
 """One data-parallel training step: Adam for the dense layers, row-wise Adagrad for the table."""
 
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from embedforest import spec
-from embedforest.network.batches import Bags, Batch
+from embedforest.network.batches import Bags, Batch, transpose
 from embedforest.network.deep_crossing import DeepCrossing, row_losses
+from embedforest.network.exchange import Exchange
 
 START_SQUARES = 1e-3  # Adagrad's starting sum, in units of one row's squared gradient
 
 
+def prefetched(items: Iterator[Any]) -> Iterator[Any]:
+    """Each item is made in another thread while the one before it is used."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
+def _product(bags: Bags, matrix: Tensor) -> Tensor:
+    columns, starts, values = map(torch.as_tensor, bags)
+    if not len(columns):
+        return matrix.new_zeros(len(starts), matrix.shape[1])
+    return functional.embedding_bag(columns, matrix, starts, mode="sum", per_sample_weights=values)
+
+
 class Stepper:
-    """Gradients are sums over rows, so adding them over workers gives one worker's gradient for the joint batch."""
+    """Gradients are sums over rows, so adding them over workers gives one worker's gradient for the joint batch.
+
+    On a GPU the dense layers run in bf16, batches come from pinned memory, and a step never reads from the device.
+    """
 
     def __init__(self, model: DeepCrossing, settings: spec.Network, task: str, workers: int, mean_weight: float):
-        self.model, self.settings, self.task, self.workers = model, settings, task, workers
+        self.model, self.settings, self.task, self.exchange = model, settings, task, Exchange(workers)
         self.mean_weight, self.device = mean_weight, model.table.device
+        self.bf16 = self.ahead = self.device.type == "cuda"
         self.parameters = [parameter for parameter in model.parameters() if parameter.numel()]
         self.adam = torch.optim.Adam(self.parameters, settings.learning_rate, fused=True)
         self.squares = torch.full((len(model.table),), START_SQUARES, device=self.device)
         self.rate = 1.0  # the share of both learning rates that plateaus have left
-        self._summed = torch.zeros_like(model.table) if workers > 1 else None
+        self._tally = np.zeros(len(model.table), np.int32)
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "adam": self.adam.state_dict(), "squares": self.squares}
@@ -34,65 +58,56 @@ class Stepper:
         self.adam.load_state_dict(state["adam"])
         self.squares.copy_(state["squares"])
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+    def _on_device(self, arrays: Any) -> Any:
+        def send(array: np.ndarray) -> Tensor:
+            tensor = torch.from_numpy(array)
+            if self.device.type == "cpu":
+                return tensor
+            with torch.cuda.device(self.device):  # a new thread would pin through GPU 0
+                return tensor.pin_memory().to(self.device, non_blocking=True)
 
-    def _product(self, bags: Bags, matrix: Tensor) -> Tensor:
-        if not len(bags.columns):
-            return matrix.new_zeros(len(bags.starts), matrix.shape[1])
-        columns, starts, values = map(self._tensor, bags)
-        return functional.embedding_bag(columns, matrix, starts, mode="sum", per_sample_weights=values)
+        return tree_map_only(np.ndarray, send, arrays)
+
+    def _prepare(self, batch: Batch) -> tuple[Batch, Bags, Tensor]:
+        """The host's part of a step. With the transposed bags, the table's gradient is one more `embedding_bag`."""
+        touched = np.zeros(len(self._tally), bool)
+        touched[batch.sparse.columns] = True
+        rows = self.exchange.rows_of_any(touched)
+        return self._on_device((batch, transpose(batch.sparse, rows, self._tally), rows))
 
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The batch's weighted loss for each of the model's scores, and the table sums that they depend on."""
-        sums = self._product(batch.sparse, self.model.table).requires_grad_(torch.is_grad_enabled())
-        fields = sums.view(len(batch.labels), len(self.model.layout.first_rows), sums.shape[1])
-        dense, linear, labels, weights, groups = map(self._tensor, batch[3:])
-        scores = self.model(fields, dense, linear)
-        return torch.stack([row_losses(self.task, each, labels, groups) @ weights for each in scores]), sums
+        sparse, dense, linear, labels, weights, groups = self._on_device(batch)
+        sums = _product(sparse, self.model.table).requires_grad_(torch.is_grad_enabled())
+        fields = sums.view(len(labels), len(self.model.layout.first_rows), sums.shape[1])
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+            scores = self.model(fields, dense, linear)
+        return torch.stack([row_losses(self.task, each.float(), labels, groups) @ weights for each in scores]), sums
+
+    def steps(self, batches: Iterable[Batch]) -> Iterator[None]:
+        """Take a step for each batch. Every worker must have equally many."""
+        prepared = map(self._prepare, batches)
+        for each in prefetched(prepared) if self.ahead else prepared:
+            self._update(*each)
+            yield
 
     def step(self, batch: Batch) -> None:
+        self._update(*self._prepare(batch))
+
+    def _update(self, batch: Batch, transposed: Bags, rows: Tensor) -> None:
         losses, sums = self.losses(batch)
         self.adam.zero_grad()
         (losses.sum() / self.mean_weight).backward()
         assert sums.grad is not None
-        rows, gradients = self._tensor(batch.touched), self._product(batch.transposed, sums.grad)
-        if self.workers > 1:
-            rows, gradients = self._exchange(rows, gradients)
+        learning = [(each, each.grad) for each in self.parameters if each.grad is not None]
+        gradients, *dense = self.exchange.summed([_product(transposed, sums.grad), *(grad for _, grad in learning)])
+        for (parameter, _), gradient in zip(learning, dense, strict=True):
+            parameter.grad = gradient
         self.adam.param_groups[0]["lr"] = self.settings.learning_rate * self.rate
         self.adam.step()
-        squares = self.squares.index_select(0, rows) + gradients.square().mean(dim=1)
+        squares = self.squares.index_select(0, rows) + gradients.norm(dim=1).square() / gradients.shape[1]
         self.squares.index_copy_(0, rows, squares)
-        gradients *= (squares.rsqrt() * (self.settings.embedding_rate * self.rate))[:, None]
-        self.model.table.index_copy_(0, rows, self.model.table.index_select(0, rows).sub_(gradients))
-
-    def _exchange(self, rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
-        """Sum all workers' gradients, using only dense tensors: NCCL can't reduce sparse ones.
-
-        A table row that several workers touched comes back several times, each with the whole sum.
-        """
-        dense = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        counts = gradients.new_zeros(self.workers)
-        counts[distributed.get_rank()] = len(rows)
-        flat = torch.cat([*(grad.ravel() for grad in dense), counts])
-        distributed.all_reduce(flat)
-        *summed, counts = flat.split([*(grad.numel() for grad in dense), self.workers])
-        for grad, total in zip(dense, summed, strict=True):
-            grad.copy_(total.view_as(grad))
-        sizes = counts.long().tolist()
-        if not max(sizes):
-            return rows, gradients
-        # Row numbers ride along as one more float column, bit for bit.
-        message = gradients.new_zeros(max(sizes), gradients.shape[1] + 1)
-        message[: len(rows), 1:], message[: len(rows), 0] = gradients, rows.int().view(torch.float32)
-        messages = [torch.empty_like(message) for _ in sizes]
-        distributed.all_gather(messages, message)
-        assert self._summed is not None
-        everyone = []
-        for received, size in zip(messages, sizes, strict=True):
-            everyone.append(received[:size, 0].contiguous().view(torch.int32).long())
-            self._summed.index_add_(0, everyone[-1], received[:size, 1:].contiguous())
-        rows = torch.cat(everyone)
-        gradients = self._summed.index_select(0, rows)
-        self._summed.index_fill_(0, rows, 0)
-        return rows, gradients
+        steps = squares.rsqrt()[:, None] * (self.settings.embedding_rate * self.rate)
+        self.model.table.index_copy_(
+            0, rows, self.model.table.index_select(0, rows).addcmul_(gradients, steps, value=-1)
+        )

@@ -5,26 +5,35 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from embedforest import storage
+from embedforest import spec, storage
 from embedforest.features.embedding import EMBEDDING_LEVELS, embed_encoded
 from embedforest.features.quantising import affine_scale, quantise_affine
 from embedforest.reporting.progress import Report
 from embedforest.stages.featurise import encoded_of
-from embedforest.stages.fit_features import BLOCK_ROWS, featuriser_of
+from embedforest.stages.fit_features import outline_of
 from embedforest.stages.network import EMBEDDINGS, network_of
-from embedforest.stages.parts import TRUTH, Part, matrix_of, parts_of, table_of, write_part
+from embedforest.stages.parts import BLOCK_ROWS, TRUTH, Part, matrix_of, parts_of, table_of, write_part
+from embedforest.stages.prepare import inputs_of
 from embedforest.stages.run import Manifest, Run, Stage
 
 
+def hidden_columns(pipeline: spec.Pipeline, features: Stage) -> int:
+    """How many plain columns, from the first, the stack trees see only through their embedding."""
+    return len(inputs_of(features).number_names) * (pipeline.network.numbers == "embedded")
+
+
 def _embedded(features: Stage, network: Stage, table: pa.Table) -> np.ndarray:
-    return embed_encoded(network_of(network, EMBEDDINGS)[0], encoded_of(featuriser_of(features), table))
+    return embed_encoded(network_of(network, EMBEDDINGS)[0], encoded_of(outline_of(features), table))
 
 
-def _embed(features: Stage, network: Stage, folder: str, scale: np.ndarray, job: tuple[str, int, Part]) -> int:
+def _embed(
+    features: Stage, network: Stage, folder: str, scale: np.ndarray, hidden: int, job: tuple[str, int, Part]
+) -> int:
     kind, number, part = job
     table, n_head = part.read(), len(network_of(network, EMBEDDINGS)[0].head_bias)
     plain, offset = matrix_of(table, "codes", np.uint8), matrix_of(table, "linear", np.float32)
     codes = np.pad(plain, ((0, 0), (0, scale.shape[1])))
+    codes[:, :hidden] = 0  # so that they take no room
     for at in range(0, part.rows, BLOCK_ROWS):
         values = _embedded(features, network, table.slice(at, BLOCK_ROWS))
         quantise_affine(values, scale, EMBEDDING_LEVELS, codes[at : at + BLOCK_ROWS], plain.shape[1])
@@ -41,8 +50,8 @@ def embed(run: Run, features: Stage, featurised: Stage, network: Stage) -> Stage
         scale = affine_scale(_embedded(features, network, train[0].read().slice(0, BLOCK_ROWS)), EMBEDDING_LEVELS)
         storage.write_arrays(f"{folder}/scale.npz", {"scale": scale})
         jobs = [(kind, number, part) for kind in parts for number, part in enumerate(parts[kind])]
-        write = partial(_embed, features, network, folder, scale)
-        written = iter(list(run.map("embed", write, jobs, [part.rows for *_, part in jobs], report)))
+        write = partial(_embed, features, network, folder, scale, hidden_columns(run.pipeline, features))
+        written = iter(run.resumable_map("embed", write, jobs, [part.rows for *_, part in jobs], report, folder))
         return {"parts": {kind: [next(written) for _ in parts[kind]] for kind in parts}}
 
     return run.stage("embed", [network], work)

@@ -11,10 +11,11 @@ import pyarrow as pa
 from embedforest.features.featuriser import Encoded, Featuriser
 from embedforest.features.slots import Slots, uniform
 from embedforest.reporting.progress import Report
-from embedforest.stages.fit_features import featuriser_of, shard_of
+from embedforest.stages.fit_features import featuriser_of
 from embedforest.stages.parts import TRUTH, Part, field_name, matrix_of, packed_rows, parts_of, table_of, write_part
 from embedforest.stages.prepare import SPLITS
 from embedforest.stages.run import Manifest, Run, Stage
+from embedforest.stages.shards import shard_of
 
 KINDS = ("fit", "held_out", "valid", "test")
 
@@ -49,7 +50,7 @@ def featurise(run: Run, prepared: Stage, features: Stage) -> Stage:
         jobs = [(split, n, part) for split in SPLITS for n, part in enumerate(parts_of(prepared, split))]
         sizes = {kind: [0] * len(prepared.manifest["parts"]["train"]) for kind in KINDS}
         write = partial(_featurise, features, folder, share, run.pipeline.task == "ranking")
-        written = run.map("featurise", write, jobs, [part.rows for *_, part in jobs], report)
+        written = run.resumable_map("featurise", write, jobs, [part.rows for *_, part in jobs], report, folder)
         for (_, number, _), rows in zip(jobs, written, strict=True):
             for kind, count in rows.items():
                 sizes[kind][number] = count

@@ -5,7 +5,9 @@ score. The `stack` trees read the whole stacking vector, so they train on rows t
 from the head. The served forest is a blend of the two.
 """
 
+import time
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +15,14 @@ from embedforest import spec, storage
 from embedforest.features.embedding import EMBEDDING_LEVELS
 from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, fit_forest
 from embedforest.gang import Gang
-from embedforest.reporting.progress import Report
-from embedforest.stages.embed import scale_of
-from embedforest.stages.fit_features import featuriser_of
-from embedforest.stages.parts import MAX_STOPPING_ROWS, TRUTH, Part, matrix_of, parts_of, share, truth_of
+from embedforest.reporting.progress import Report, say
+from embedforest.stages.budget import ForestSize
+from embedforest.stages.embed import hidden_columns, scale_of
+from embedforest.stages.fit_features import outline_of
+from embedforest.stages.parts import MAX_STOPPING_ROWS, TRUTH, Part, matrix_of, parts_of, share, total_rows, truth_of
 from embedforest.stages.prepare import inputs_of, target_of
-from embedforest.stages.run import Manifest, Run, Stage
+from embedforest.stages.run import Manifest, Run, Stage, once, scratch
+from embedforest.tasks.metrics import Truth
 from embedforest.trees import Forest
 
 PLAIN, STACK = "plain", "stack"
@@ -29,56 +33,108 @@ def _read_codes(part: Part, first_column: int) -> np.ndarray:
 
 
 def _code_rows(parts: list[Part], offset: str, n_outputs: int, first_column: int) -> CodeRows:
-    tables = [part.read([*TRUTH, offset]) for part in parts]
-    offsets = [np.empty((0, n_outputs), np.float32), *(matrix_of(table, offset, np.float32) for table in tables)]
-    codes = [CodePart(part.rows, partial(_read_codes, part, first_column)) for part in parts]
-    return CodeRows(codes, truth_of(*tables), np.concatenate(offsets))
+    rows = total_rows(parts)
+    truth = Truth(*(np.empty(rows, column.dtype) for column in truth_of()))
+    offsets, at = np.empty((rows, n_outputs), np.float32), 0
+    for part in parts:
+        table = part.read([*TRUTH, offset])
+        for whole, some in zip(
+            (*truth, offsets), (*truth_of(table), matrix_of(table, offset, np.float32)), strict=True
+        ):
+            whole[at : at + part.rows] = some
+        at += part.rows
+    return CodeRows([CodePart(part.rows, partial(_read_codes, part, first_column)) for part in parts], truth, offsets)
 
 
-def _train(pipeline: spec.Pipeline, engine: str, stages: tuple[Stage, ...], folder: str, gang: Gang) -> Manifest:
-    prepared, features, featurised, embedded = stages
-    target, settings, plain_levels = target_of(prepared), pipeline.forest, featuriser_of(features).levels
-    levels = np.append(plain_levels, np.full(scale_of(embedded).shape[1], EMBEDDING_LEVELS))
-    unstacked = len(inputs_of(prepared).number_names) * (pipeline.network.numbers == "embedded")
-    plans = {
-        PLAIN: (featurised, ("fit", "held_out"), "linear", 0, plain_levels),
-        STACK: (embedded, ("train",), "offset", unstacked, levels),
-    }
-    curves = {}
-    for name, (stage, kinds, offset, first, column_levels) in plans.items():
-        if not len(column_levels):
-            continue
-        train = share(parts_of(stage, *kinds), gang.rank, gang.size)
-        valid = share(parts_of(stage, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS)
+class _Trees(NamedTuple):
+    """A set of trees, and the rows that it trains on."""
+
+    train: list[Part]
+    valid: list[Part]
+    offset: str
+    first_column: int
+    levels: np.ndarray  # of all the columns, from 0
+    external: bool = False
+
+
+def _train(
+    pipeline: spec.Pipeline,
+    engine: str,
+    prepared: Stage,
+    features: Stage,
+    sets: dict[str, _Trees],
+    folder: str,
+    gang: Gang,
+) -> Manifest:
+    target, settings = target_of(prepared), pipeline.forest
+
+    def grow(name: str, trees: _Trees) -> dict[str, Any]:
+        started, first = time.monotonic(), trees.first_column
+        train, valid = (share(parts, gang.rank, gang.size) for parts in (trees.train, trees.valid))
         job = ForestJob(
             name=f"{engine}_{name}",
             engine=engine,
             target=target,
-            train=_code_rows(train, offset, target.n_outputs, first),
-            valid=_code_rows(valid, offset, target.n_outputs, first),
-            levels=column_levels[first:],
+            train=_code_rows(train, trees.offset, target.n_outputs, first),
+            valid=_code_rows(valid, trees.offset, target.n_outputs, first),
+            levels=trees.levels[first:],
             params=getattr(settings, engine),
             rounds=settings.rounds_of(engine),
             patience=settings.patience,
             seed=pipeline.seed,
             has_fields=bool(inputs_of(prepared).fields),
+            one_hots=[group - first for group in outline_of(features).one_hot_groups],
+            external=trees.external,
+            checkpoint=scratch(folder, f"{name}.npz"),
         )
-        forest, curves[name] = fit_forest(job, gang)
+        forest, curve = fit_forest(job, gang)
         if gang.rank == 0:
-            placed = Forest.combine([(forest, 1.0, first)], len(column_levels), np.zeros(target.n_outputs))
+            placed = Forest.combine([(forest, 1.0, first)], len(trees.levels), np.zeros(target.n_outputs))
             storage.write_arrays(f"{folder}/{name}.npz", placed.to_arrays())
-    return {"curves": curves}
+        return {"curves": curve, "rows": total_rows(trees.train), "growing_seconds": time.monotonic() - started}
+
+    grown = {name: once(gang, scratch(folder, name), partial(grow, name, trees)) for name, trees in sets.items()}
+    return {key: {name: grown[name][key] for name in sets} for key in grown[STACK]}
+
+
+def _within_memory(run: Run, engine: str, n_outputs: int, name: str, trees: _Trees) -> _Trees:
+    """Parts are random samples of whole groups, so the first rows are one too."""
+    settings, rows, levels = run.pipeline.forest, total_rows(trees.train), trees.levels[trees.first_column :]
+    largest = max((part.rows for part in trees.train), default=0)
+    size = ForestSize(settings, engine, rows, total_rows(trees.valid), largest, levels, n_outputs)
+    fit = size.fit(run.executor.memory_each(settings.workers))
+    if fit.rows < rows:
+        say(f"{engine}: the {name} trees train on a sample of {fit.rows:,} of {rows:,} rows, to fit forest.memory_gb.")
+    if fit.external:
+        say(f"{engine}: the {name} trees' rows don't fit in memory, so they stream from the workers' disks.")
+    return trees._replace(train=share(trees.train, 0, 1, fit.rows), external=fit.external)
+
+
+def has_plain_trees(settings: spec.Forest, engine: str) -> bool:
+    """In the paper's recipe they serve only as the ablation, which one engine gives."""
+    return settings.rows == "held_out" or engine == settings.engine[0]
 
 
 def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featurised: Stage, embedded: Stage) -> Stage:
-    settings = run.pipeline.forest
+    pipeline, settings = run.pipeline, run.pipeline.forest
+
+    def stopping(stage: Stage) -> list[Part]:
+        return share(parts_of(stage, "valid"), 0, 1, MAX_STOPPING_ROWS)
 
     def work(folder: str, report: Report) -> Manifest:
-        train = partial(_train, run.pipeline, engine, (prepared, features, featurised, embedded), folder)
-        return run.gang(train, settings.workers, report)
+        plain, sets = outline_of(features).levels, {}
+        if len(plain) and has_plain_trees(settings, engine):
+            sets[PLAIN] = _Trees(parts_of(featurised, "fit", "held_out"), stopping(featurised), "linear", 0, plain)
+        levels = np.append(plain, np.full(scale_of(embedded).shape[1], EMBEDDING_LEVELS))
+        hidden = hidden_columns(pipeline, features)
+        sets[STACK] = _Trees(parts_of(embedded, "train"), stopping(embedded), "offset", hidden, levels)
+        n_outputs = target_of(prepared).n_outputs
+        sets = {name: _within_memory(run, engine, n_outputs, name, trees) for name, trees in sets.items()}
+        train = partial(_train, pipeline, engine, prepared, features, sets, folder)
+        return run.gang(train, settings.workers, report, gpu=engine == "xgboost" and settings.xgboost_on_gpu)
 
-    keyed = settings.model_dump(include={"workers", "rounds", "patience", engine})
-    return run.stage(engine, [embedded, keyed], work)
+    keyed = settings.model_dump(include={"patience", "memory_gb", engine})
+    return run.stage(engine, [embedded, keyed, settings.rounds_of(engine), has_plain_trees(settings, engine)], work)
 
 
 def forests_of(stage: Stage) -> dict[str, Forest]:

@@ -1,55 +1,58 @@
 """Stage 4: train Deep Crossing, once for the embeddings and once, on every training row, as the baseline."""
 
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
 from embedforest import spec, storage
 from embedforest.errors import InputError
 from embedforest.features.embedding import Embedding
+from embedforest.features.featuriser import Featuriser
 from embedforest.gang import Gang
+from embedforest.network.batches import Examples
 from embedforest.reporting.progress import Report
 from embedforest.serving.baseline import DeepLayers
 from embedforest.stages.featurise import encoded_of
-from embedforest.stages.fit_features import featuriser_of
+from embedforest.stages.fit_features import outline_of
 from embedforest.stages.parts import MAX_STOPPING_ROWS, Part, matrix_of, parts_of, share, total_rows, truth_of
 from embedforest.stages.prepare import target_of
-from embedforest.stages.run import Manifest, Run, Stage, scratch
+from embedforest.stages.run import Manifest, Run, Stage, once, scratch
 
 EMBEDDINGS, BASELINE = "embeddings", "deep_crossing"
 LAYER_PARTS = ("weights", "biases")
-CACHED_ROWS = 1_000_000  # a worker with no more rows than this keeps them in memory between epochs
+CACHED_ROWS = 250_000  # a worker with no more rows than this keeps them in memory between epochs
+
+
+def example_readers(featuriser: Featuriser, parts: Sequence[Part]) -> list[Callable[[], Examples]]:
+    def read(part: Part) -> Examples:
+        table = part.read()
+        return Examples(encoded_of(featuriser, table), truth_of(table))
+
+    readers = [partial(read, part) for part in parts]
+    return [cache(reader) if total_rows(parts) <= CACHED_ROWS else reader for reader in readers]
 
 
 def _train(
     pipeline: spec.Pipeline, prepared: Stage, features: Stage, featurised: Stage, folder: str, gang: Gang
 ) -> Manifest:
-    from embedforest.network.batches import Examples
     from embedforest.network.layout import plan_embedding
     from embedforest.network.loop import NetworkJob, fit_network
 
-    featuriser, everything = featuriser_of(features), parts_of(featurised, "fit", "held_out")
+    settings, featuriser, everything = pipeline.network, outline_of(features), parts_of(featurised, "fit", "held_out")
     plans = {EMBEDDINGS: parts_of(featurised, "fit")}
-    if pipeline.forest.rows == "held_out" or pipeline.network.head:
+    if pipeline.forest.rows == "held_out" or settings.head:
         plans[BASELINE] = everything
-
-    def examples(part: Part) -> Examples:
-        table = part.read()
-        return Examples(encoded_of(featuriser, table), truth_of(table))
-
     sample = matrix_of(everything[0].read(), "codes", np.uint8)
-    valid = [examples(part) for part in share(parts_of(featurised, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS)]
-    manifest: Manifest = {"curves": {}}
-    settings = pipeline.network
     layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], sample)
-    for name, parts in plans.items():
+    valid = example_readers(featuriser, share(parts_of(featurised, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS))
+
+    def fit(name: str, parts: list[Part]) -> list[float]:
         own = share(parts, gang.rank, gang.size)
         if not all(gang.gather(bool(own))):
             raise InputError(
                 f"The network has {total_rows(parts)} rows, too few (or too few groups) for {gang.size} worker(s)."
             )
-        read: Any = cache(examples) if total_rows(own) <= CACHED_ROWS else examples
         job = NetworkJob(
             name=name,
             settings=settings,
@@ -57,19 +60,21 @@ def _train(
             layout=layout,
             featuriser=featuriser,
             stop_on_head=name == EMBEDDINGS,
-            train=[partial(read, part) for part in own],
+            train=example_readers(featuriser, own),
             valid=valid,
             global_rows=total_rows(parts),
             mean_weight=prepared.manifest["totals"][0] / total_rows(everything),
             seed=pipeline.seed,
             checkpoint=scratch(folder, f"{name}.pt"),
         )
-        model, manifest["curves"][name] = fit_network(job, gang)
+        model, curve = fit_network(job, gang)
         if gang.rank == 0:
             layer, deep = model.export()
             numbered = {f"{kind}_{n}": array for kind in LAYER_PARTS for n, array in enumerate(getattr(deep, kind))}
             storage.write_arrays(f"{folder}/{name}.npz", layer._asdict() | numbered | {"gate": deep.gate})
-    return manifest
+        return curve
+
+    return {"curves": {name: once(gang, scratch(folder, name), partial(fit, name, plans[name])) for name in plans}}
 
 
 def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage) -> Stage:
@@ -79,7 +84,7 @@ def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage)
         train = partial(_train, pipeline, prepared, features, featurised, folder)
         return run.gang(train, settings.workers, report, torch=True, gpu=settings.gpu)
 
-    return run.stage("network", [featurised, settings.model_dump()], work)
+    return run.stage("network", [featurised, settings.model_dump(exclude={"workers", "gpu"})], work)
 
 
 def network_of(network: Stage, name: str) -> tuple[Embedding, DeepLayers]:

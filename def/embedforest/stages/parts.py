@@ -13,6 +13,7 @@ from embedforest.tables.columns import column_matrix, decoded, matrix_column
 from embedforest.tasks.metrics import Truth
 
 TRUTH = ["label", "weight", "group"]
+BLOCK_ROWS = 16_384  # taken through the kernels at a time
 MAX_STOPPING_ROWS = 500_000  # early stopping reads the first so many validation rows, which are a random sample
 
 

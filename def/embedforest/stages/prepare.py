@@ -1,21 +1,18 @@
 """Stage 1: read the log once, shuffle it into shards, and split each into training, validation and test rows.
 
-Readers deal rows to shards by a hash of their group, and spill one Arrow batch a shard. Each shard then gathers its
-batches. So every shard is a random sample of whole groups, however the files were sorted.
+Rows go to shards by a hash of their group, so every shard is a random sample of whole groups, however the files were
+sorted.
 """
 
 import dataclasses
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.features.rows import Inputs
 from embedforest.features.slots import uniform
@@ -24,6 +21,7 @@ from embedforest.spec import Data, Pipeline
 from embedforest.stages.canonical import canonical_rows
 from embedforest.stages.parts import write_part
 from embedforest.stages.run import Manifest, Run, Stage
+from embedforest.stages.shuffle import Shuffle, Spill, Stream
 from embedforest.tables.sources import Piece, SourceFile, deal_pieces, naming, read_piece
 from embedforest.tasks.labels import MAX_CLASSES, class_target, encode_labels
 from embedforest.tasks.target import Target, group_numbers
@@ -32,12 +30,6 @@ SPLITS = ("train", "valid", "test")
 TRAIN, VALID, TEST = range(3)
 SHARD_ROWS, SHARD_VALUES = 250_000, 1 << 25
 MAX_SPLIT_ROWS = 4_000_000  # the most rows that are split off for validation, and for test
-
-
-class Scattered(NamedTuple):
-    spills: list[str]
-    labels: Counter[str]
-    unlabelled: int
 
 
 @dataclass(frozen=True)
@@ -96,60 +88,51 @@ def _splitter(data: Data, sample: pa.Table, train_rows: int) -> Splitter:
     return Splitter(shares, starts)
 
 
+def shard_rows_of(data: Data, n_columns: int) -> int:
+    return data.shard_rows or min(SHARD_ROWS, SHARD_VALUES // n_columns)
+
+
 def _scatter(
-    pipeline: Pipeline, inputs: Inputs, folder: str, shards: int, rows: int, job: tuple[int, int, list[Piece]]
-) -> Scattered:
+    pipeline: Pipeline, inputs: Inputs, shuffle: Shuffle, rows: int, job: tuple[int, int, list[Piece]]
+) -> tuple[list[Spill], dict[str, int], int]:
+    """Returns the spills, each class's rows, and the rows without a label."""
     number, split, pieces = job
     rng, held = np.random.default_rng([pipeline.seed, number]), list[pa.Table]()
-    spills, labels, unlabelled = list[str](), Counter[str](), 0
+    spills, labels, unlabelled, held_rows = list[Spill](), Counter[str](), 0, 0
 
     def spill() -> None:
-        table = pa.concat_tables(held)
+        table = pa.concat_tables(held).combine_chunks()
         held.clear()
-        shard = table["group"].to_numpy() % np.uint64(shards)
-        table = table.append_column("split", pa.array(np.full(len(shard), split, np.int8)))
-        if not len(shard):
-            return
-        batch = table.take(np.argsort(shard, kind="stable")).combine_chunks().to_batches()[0]
-        sizes = np.bincount(shard.astype(np.intp), minlength=shards)
-        spills.append(f"{folder}/spill/{number:05}-{len(spills)}.arrow")
-        options = pa.ipc.IpcWriteOptions(compression="lz4")
-        with storage.writing(spills[-1]) as file, pa.ipc.new_file(file, batch.schema, options=options) as writer:
-            for end, size in zip(np.cumsum(sizes), sizes, strict=True):
-                writer.write_batch(batch.slice(end - size, size))
+        table = table.append_column("split", pa.array(np.full(table.num_rows, split, np.int8)))
+        spills.append(shuffle.deal(f"read-{number:05}-{len(spills)}.arrows", table, 0, shuffle.shards))
 
     for piece in pieces:
-        for table in read_piece(piece, inputs.columns + pipeline.data.columns, min(rows, 65_536)):
+        for table in read_piece(piece, inputs.columns + pipeline.data.columns, max(rows // 8, min(rows, 8_192))):
             with naming(piece.url):
                 held.append(canonical_rows(pipeline, inputs, table, rng))
-            unlabelled += table.num_rows - held[-1].num_rows
+            unlabelled, held_rows = unlabelled + table.num_rows - len(held[-1]), held_rows + len(held[-1])
             if not pa.types.is_floating(held[-1]["label"].type) and len(labels) <= MAX_CLASSES:
                 found = held[-1]["label"].value_counts()[: MAX_CLASSES + 1].to_pylist()
                 labels.update({entry["values"]: entry["counts"] for entry in found})
-            if sum(map(len, held)) >= rows:
+            if held_rows >= rows:
                 spill()
-    if held:
+                held_rows = 0
+    if held_rows:
         spill()
-    return Scattered(spills, labels, unlabelled)
+    return spills, dict(labels), unlabelled
 
 
-def _gather(spills: list[str], number: int) -> pa.Table:
+def _gather(shuffle: Shuffle, streams: list[Stream]) -> pa.Table:
     """A shard's rows, in random order but for each group's rows being adjacent."""
-
-    def read(url: str) -> pa.RecordBatch:
-        with storage.reading(url) as file:
-            return pa.ipc.open_file(file).get_batch(number)
-
-    with ThreadPoolExecutor(8) as pool:
-        shard = pa.Table.from_batches(pool.map(read, spills))
+    shard = shuffle.gather(streams).combine_chunks()
     return shard.sort_by([("group", "ascending"), ("split", "ascending"), ("row", "ascending")])
 
 
 def _write_shard(
-    data: Data, folder: str, spills: list[str], splitter: Splitter, target: Target, mean_weight: float, number: int
-) -> tuple[list[int], list[int], np.ndarray]:
+    data: Data, shuffle: Shuffle, splitter: Splitter, target: Target, mean_weight: float, job: tuple[int, list[Stream]]
+) -> tuple[list[int], list[int], list[float]]:
     """Returns each split's rows before and after down-sampling, and the training rows' sums for `base_score`."""
-    shard = _gather(spills, number)
+    folder, number, shard = shuffle.folder, job[0], _gather(shuffle, job[1])
     splits, labels = splitter.splits(shard), encode_labels(target, shard["label"])
     weights = shard["weight"].to_numpy() / mean_weight * shard["impressions"].to_numpy()
     # Kept negatives stand for the dropped ones by weight. That is the only correction, so every stage has it once.
@@ -163,7 +146,7 @@ def _write_shard(
     return (
         np.bincount(splits, minlength=3).tolist(),
         written,
-        np.append(weights.sum(), weights @ target.outcomes(labels)),
+        np.append(weights.sum(), weights @ target.outcomes(labels)).tolist(),
     )
 
 
@@ -175,6 +158,20 @@ def _target(pipeline: Pipeline, labels: Counter[str], sample: pa.Table) -> Targe
         return class_target(pipeline.task, labels, data.positive, data.label)
     values = sample["label"].to_numpy()
     return Target(pipeline.task, [], float(values.mean()), float(values.std()) or 1.0)
+
+
+def _from_sample(
+    pipeline: Pipeline, shuffle: Shuffle, shards: list[list[Stream]], labels: Counter[str], train_rows: int
+) -> tuple[Splitter, Target, float]:
+    """Where to split, the target and the mean weight, from the first shard with training rows."""
+    data, gathered = pipeline.data, (_gather(shuffle, streams) for streams in shards)
+    sample = next((shard for shard in gathered if TRAIN in shard["split"].to_numpy()), None)
+    if sample is None:
+        raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
+    splitter = _splitter(data, sample, train_rows)
+    training = splitter.splits(sample) == TRAIN
+    sample = sample.select(["label", "weight"]).filter(training | ~training.any())
+    return splitter, _target(pipeline, labels, sample), sample["weight"].to_numpy().mean() or 1.0
 
 
 def _check_splits(data: Data, target: Target, rows: dict[str, int], totals: np.ndarray) -> None:
@@ -194,29 +191,26 @@ def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]]) -> Sta
     pipeline, data = run.pipeline, run.pipeline.data
 
     def work(folder: str, report: Report) -> Manifest:
-        shard_rows = data.shard_rows or min(SHARD_ROWS, SHARD_VALUES // len(inputs.columns))
+        shard_rows = shard_rows_of(data, len(inputs.columns))
         dealt = [(SPLITS.index(split), job) for split in files for job in deal_pieces(files[split], shard_rows)]
         sizes = [sum(piece.rows for piece in job) for _, job in dealt]
-        shards = max(-(-sum(sizes) // shard_rows), 1)
-        scatter = partial(_scatter, pipeline, inputs, folder, shards, shard_rows)
-        spills, labels, unlabelled = list[str](), Counter[str](), 0
-        for scattered in run.map("read", scatter, [(n, *job) for n, job in enumerate(dealt)], sizes, report):
-            spills += scattered.spills
-            labels = Counter(dict(islice((labels + scattered.labels).items(), MAX_CLASSES + 1)))
-            unlabelled += scattered.unlabelled
-        gathered = (_gather(spills, number) for number in range(shards if spills else 0))
-        sample = next((shard for shard in gathered if TRAIN in shard["split"].to_numpy()), None)
-        if sample is None:
-            raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
-        splitter = _splitter(data, sample, sum(sum(file.group_rows) for file in files["train"]))
-        training = splitter.splits(sample) == TRAIN
-        sample = sample.filter(training) if training.any() else sample
-        target, mean_weight = _target(pipeline, labels, sample), sample["weight"].to_numpy().mean() or 1.0
-        write = partial(_write_shard, data, folder, spills, splitter, target, mean_weight)
-        read, written, totals = zip(
-            *run.map("shuffle", write, range(shards), [sum(sizes) // shards] * shards, report), strict=True
+        shuffle = Shuffle(folder, max(-(-sum(sizes) // shard_rows), 1))
+        scatter, jobs = (
+            partial(_scatter, pipeline, inputs, shuffle, shard_rows),
+            [(n, *job) for n, job in enumerate(dealt)],
         )
-        storage.remove(f"{folder}/spill")
+        spills, labels, unlabelled = list[Spill](), Counter[str](), 0
+        for more_spills, more_labels, more in run.resumable_map("read", scatter, jobs, sizes, report, folder):
+            spills += more_spills
+            labels = Counter(dict(islice((labels + Counter(more_labels)).items(), MAX_CLASSES + 1)))
+            unlabelled += more
+        each = sum(sizes) // shuffle.shards
+        shards = shuffle.finish(run, spills, each, report) if spills else []
+        train_rows = sum(file.rows for file in files["train"])
+        splitter, target, mean_weight = _from_sample(pipeline, shuffle, shards, labels, train_rows)
+        write = partial(_write_shard, data, shuffle, splitter, target, mean_weight)
+        results = run.resumable_map("shuffle", write, list(enumerate(shards)), [each] * len(shards), report, folder)
+        read, written, totals = zip(*results, strict=True)
         rows = dict(zip(SPLITS, np.sum(read, axis=0).tolist(), strict=True))
         _check_splits(data, target, rows, np.sum(totals, axis=0))
         return {

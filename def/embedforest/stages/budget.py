@@ -1,0 +1,83 @@
+"""Fitting a forest's rows into its workers' memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from embedforest import spec
+from embedforest.errors import InputError
+from embedforest.forests.boosting import default_shape, engine_module
+from embedforest.stages.parts import MAX_STOPPING_ROWS
+
+GB = 1e9
+PROCESS_BYTES = 0.45 * GB  # a worker with its libraries loaded
+ROW_BYTES, OUTPUT_BYTES = 40, 40  # labels, weights and row lists; then scores and gradients, for each output
+PART_COPIES = 4  # of the part being read
+CACHED_PAGES = 4  # that XGBoost holds of external memory
+MAX_LIGHTGBM_ROWS = 2**31 - 1  # over all workers
+
+
+class Fit(NamedTuple):
+    rows: int  # how many of the rows to train on
+    external: bool
+
+
+@dataclass(frozen=True)
+class ForestSize:
+    """One set of trees to grow."""
+
+    settings: spec.Forest
+    engine: str
+    rows: int
+    valid_rows: int
+    part_rows: int
+    levels: np.ndarray
+    n_outputs: int
+
+    def _costs(self, external: bool) -> tuple[float, float]:
+        """A worker's bytes whatever its rows, and for each of them."""
+        shape = default_shape(self.rows, len(self.levels), True)
+        codes, histograms = engine_module(self.engine).footprint(
+            getattr(self.settings, self.engine), shape, self.levels
+        )
+        reading = self.part_rows * (PART_COPIES * len(self.levels) + CACHED_PAGES * codes * external)
+        return PROCESS_BYTES + reading + histograms, codes * (not external) + ROW_BYTES + OUTPUT_BYTES * self.n_outputs
+
+    def _held_rows(self, rows: int) -> int:
+        return rows + min(self.valid_rows, MAX_STOPPING_ROWS)
+
+    def worker_bytes(self, fit: Fit) -> float:
+        fixed, each = self._costs(fit.external)
+        return fixed + each * self._held_rows(fit.rows) / self.settings.workers
+
+    def workers_needed(self, budget: float) -> int | None:
+        """To hold every row in memory; None if the histograms alone don't fit."""
+        fixed, each = self._costs(False)
+        return int(np.ceil(each * self._held_rows(self.rows) / (budget - fixed))) if budget > fixed else None
+
+    def fit(self, available: float) -> Fit:
+        """Every row in memory if they fit. Otherwise XGBoost streams them, and LightGBM samples if it may."""
+        settings, whole, streamed = self.settings, Fit(self.rows, False), Fit(self.rows, True)
+        budget = settings.memory_gb * GB if settings.memory_gb else available
+        most = MAX_LIGHTGBM_ROWS if self.engine == "lightgbm" else self.rows
+        if self.rows <= most and self.worker_bytes(whole) <= budget:
+            return whole
+        if self.engine == "xgboost" and settings.xgboost_on_gpu:
+            return whole  # the rows lie in the GPUs' memory, of which nothing is known here
+        if self.engine == "xgboost" and self.worker_bytes(streamed) <= budget:
+            return streamed
+        fixed, each = self._costs(False)
+        room = min(int((budget - fixed) / each * settings.workers) - self._held_rows(0), most)
+        if self.engine == "lightgbm" and settings.memory_gb and room >= max(self.rows // 1_000, 1_000):
+            return Fit(room, False)
+        needed = self.workers_needed(budget)
+        ways = [f"use {needed} forest.workers"] * (needed is not None and self.rows <= most) + ["give each more memory"]
+        if self.engine == "lightgbm" and not settings.memory_gb:
+            ways += ["set forest.memory_gb to train on a sample that fits", "use forest.engine: xgboost, which streams"]
+        raise InputError(
+            f"{self.engine} needs about {self.worker_bytes(whole) / GB:,.2f} GB on each of {settings.workers} "
+            f"worker(s) for {self.rows:,} rows of {len(self.levels):,} columns, but each has {budget / GB:,.2f} GB"
+            + f", and it takes at most {most:,} rows" * (self.rows > most)
+            + f". Of that, {fixed / GB:,.2f} GB is for the process and the histograms. You can {', or '.join(ways)}."
+        )
