@@ -18,7 +18,7 @@ MAX_COLUMNS = 4_000
 ROUNDS = 2_000
 KINDS = ("text", "category", "numeric", "timestamp")
 
-Engine = Literal["lightgbm", "xgboost"]
+Engine = Literal["lightgbm", "xgboost", "random"]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(gt=0, lt=0.5)]
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -103,15 +103,30 @@ class Network(Section):
     patience: Count = 3
 
 
+class RandomForest(Section):
+    embeddings: bool = True
+    trees: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    leaf_size: Count | None = None
+    min_leaf: Count = 1
+    max_depth: Count | None = None
+    columns: Count | None = None
+    row_share: Annotated[float, Field(gt=0, le=1)] = 0.632
+    sample: Annotated[float, Field(gt=0, le=1)] = 0.01
+    missing_branch: bool = True
+    smoothing: bool = True
+    steepness: Annotated[float, Field(ge=0, le=100)] = 0.3
+
+
 class Forest(Section):
     engine: Annotated[list[Engine], _OneOrMore, Field(min_length=1)] = ["lightgbm"]
     workers: Count = 1
     rows: Literal["held_out", "all"] = "held_out"
     held_out_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    rounds: Count | dict[Engine, Count] = ROUNDS
+    rounds: Count | dict[Literal["lightgbm", "xgboost"], Count] = ROUNDS
     patience: Count = 40
     lightgbm: dict[str, Any] = {}
     xgboost: dict[str, Any] = {}
+    random: RandomForest = RandomForest()
     memory_gb: Annotated[float, Field(gt=0)] | None = None
 
     def rounds_of(self, engine: Any) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from embedforest import spec
 from embedforest.errors import InputError
-from embedforest.forests.boosting import default_shape, engine_module
+from embedforest.forests.boosting import Footprint, default_shape, engine_module
 from embedforest.stages.parts import MAX_STOPPING_ROWS
 
 GB = 1e9
@@ -15,6 +15,7 @@ PROCESS_BYTES = 0.45 * GB  # a worker with its libraries loaded
 ROW_BYTES, OUTPUT_BYTES = 40, 40  # labels, weights and row lists; then scores and gradients, for each output
 PART_COPIES = 4  # of the part being read
 CACHED_PAGES = 4  # that XGBoost holds of external memory
+RANDOM_HISTOGRAM_BYTES = 0.1 * GB
 MAX_LIGHTGBM_ROWS = 2**31 - 1  # over all workers
 
 
@@ -37,10 +38,10 @@ class ForestSize:
 
     def _costs(self, external: bool) -> tuple[float, float]:
         """A worker's bytes whatever its rows, and for each of them."""
-        shape = default_shape(self.rows, len(self.levels), True)
-        codes, histograms = engine_module(self.engine).footprint(
-            getattr(self.settings, self.engine), shape, self.levels
-        )
+        codes, histograms = Footprint(len(self.levels), RANDOM_HISTOGRAM_BYTES)
+        if self.engine != "random":
+            shape, params = default_shape(self.rows, len(self.levels), True), getattr(self.settings, self.engine)
+            codes, histograms = engine_module(self.engine).footprint(params, shape, self.levels)
         reading = self.part_rows * (PART_COPIES * len(self.levels) + CACHED_PAGES * codes * external)
         return PROCESS_BYTES + reading + histograms, codes * (not external) + ROW_BYTES + OUTPUT_BYTES * self.n_outputs
 
@@ -57,7 +58,7 @@ class ForestSize:
         return int(np.ceil(each * self._held_rows(self.rows) / (budget - fixed))) if budget > fixed else None
 
     def fit(self, available: float) -> Fit:
-        """Every row in memory if they fit. Otherwise XGBoost streams them, and LightGBM samples if it may."""
+        """Every row in memory if they fit. Otherwise XGBoost streams them, and the others sample if they may."""
         settings, whole, streamed = self.settings, Fit(self.rows, False), Fit(self.rows, True)
         budget = settings.memory_gb * GB if settings.memory_gb else available
         most = MAX_LIGHTGBM_ROWS if self.engine == "lightgbm" else self.rows
@@ -69,11 +70,11 @@ class ForestSize:
             return streamed
         fixed, each = self._costs(False)
         room = min(int((budget - fixed) / each * settings.workers) - self._held_rows(0), most)
-        if self.engine == "lightgbm" and settings.memory_gb and room >= max(self.rows // 1_000, 1_000):
+        if self.engine != "xgboost" and settings.memory_gb and room >= max(self.rows // 1_000, 1_000):
             return Fit(room, False)
         needed = self.workers_needed(budget)
         ways = [f"use {needed} forest.workers"] * (needed is not None and self.rows <= most) + ["give each more memory"]
-        if self.engine == "lightgbm" and not settings.memory_gb:
+        if self.engine != "xgboost" and not settings.memory_gb:
             ways += ["set forest.memory_gb to train on a sample that fits", "use forest.engine: xgboost, which streams"]
         raise InputError(
             f"{self.engine} needs about {self.worker_bytes(whole) / GB:,.2f} GB on each of {settings.workers} "

@@ -30,7 +30,7 @@ def check_pipeline(pipeline: Pipeline) -> tuple[Pipeline, dict[str, list[SourceF
     features = pipeline.features
     check_columns(every_file, features.columns)
     for engine in pipeline.forest.engine:
-        if params := getattr(pipeline.forest, engine):
+        if engine != "random" and (params := getattr(pipeline.forest, engine)):
             engine_module(engine).check_params(params)
     if pipeline.network.gpu and pipeline.network.workers == 1 and "RAY_ADDRESS" not in os.environ:
         import torch

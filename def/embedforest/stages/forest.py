@@ -14,6 +14,7 @@ import numpy as np
 from embedforest import spec, storage
 from embedforest.features.embedding import EMBEDDING_LEVELS
 from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, fit_forest
+from embedforest.forests.random.engine import fit_random_forest
 from embedforest.gang import Gang
 from embedforest.reporting.progress import Report, say
 from embedforest.stages.budget import ForestSize
@@ -87,14 +88,19 @@ def _train(
             external=trees.external,
             checkpoint=scratch(folder, f"{name}.npz"),
         )
-        forest, curve = fit_forest(job, gang)
+        results: dict[str, Any] = {"rows": total_rows(trees.train)}
+        if engine == "random":
+            fitted = fit_random_forest(job, settings.random, gang, scratch(folder, f"{name}-trees"))
+            forest, results["curves"], results["offset_weights"] = fitted
+        else:
+            forest, results["curves"] = fit_forest(job, gang)
         if gang.rank == 0:
             placed = Forest.combine([(forest, 1.0, first)], len(trees.levels), np.zeros(target.n_outputs))
             storage.write_arrays(f"{folder}/{name}.npz", placed.to_arrays())
-        return {"curves": curve, "rows": total_rows(trees.train), "growing_seconds": time.monotonic() - started}
+        return results | {"growing_seconds": time.monotonic() - started}
 
     grown = {name: once(gang, scratch(folder, name), partial(grow, name, trees)) for name, trees in sets.items()}
-    return {key: {name: grown[name][key] for name in sets} for key in grown[STACK]}
+    return {key: {name: grown[name][key] for name in sets} for key in next(iter(grown.values()))}
 
 
 def _within_memory(run: Run, engine: str, n_outputs: int, name: str, trees: _Trees) -> _Trees:
@@ -112,7 +118,8 @@ def _within_memory(run: Run, engine: str, n_outputs: int, name: str, trees: _Tre
 
 def has_plain_trees(settings: spec.Forest, engine: str) -> bool:
     """In the paper's recipe they serve only as the ablation, which one engine gives."""
-    return settings.rows == "held_out" or engine == settings.engine[0]
+    only_plain = engine == "random" and not settings.random.embeddings
+    return settings.rows == "held_out" or engine == settings.engine[0] or only_plain
 
 
 def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featurised: Stage, embedded: Stage) -> Stage:
@@ -127,7 +134,8 @@ def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featur
             sets[PLAIN] = _Trees(parts_of(featurised, "fit", "held_out"), stopping(featurised), "linear", 0, plain)
         levels = np.append(plain, np.full(scale_of(embedded).shape[1], EMBEDDING_LEVELS))
         hidden = hidden_columns(pipeline, features)
-        sets[STACK] = _Trees(parts_of(embedded, "train"), stopping(embedded), "offset", hidden, levels)
+        if engine != "random" or settings.random.embeddings or not sets:
+            sets[STACK] = _Trees(parts_of(embedded, "train"), stopping(embedded), "offset", hidden, levels)
         n_outputs = target_of(prepared).n_outputs
         sets = {name: _within_memory(run, engine, n_outputs, name, trees) for name, trees in sets.items()}
         train = partial(_train, pipeline, engine, prepared, features, sets, folder)
