@@ -13,12 +13,13 @@ from embedforest.features.text import mix
 from embedforest.forests.boosting import CodeRows, ForestJob
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.candidates import find_candidates
-from embedforest.forests.random.growth import Grower
+from embedforest.forests.random.growth import HISTOGRAM_BYTES, Grower, leaf_size_of
 from embedforest.forests.random.leaves import as_nodes
 from embedforest.gang import Gang
 from embedforest.tasks.metrics import Truth, training_losses
 from embedforest.tasks.target import Target, group_numbers, within_groups
 from embedforest.trees import Forest, Nodes
+from embedforest.trees.nodes import PER_NODE
 
 TREES, MOST_TREES, FEWEST_TREES = 200, 800, 20  # by default: for each output, over all outputs, and for each output
 ROWS_AT_ONCE = 1 << 22  # small shards grow several trees together, so that the gang meets less often
@@ -29,6 +30,19 @@ class Fitted(NamedTuple):
     forest: Forest
     curve: list[float]  # the validation loss with none of the trees, with one for each output, and so on
     offset_weight: float  # the raw score is the forest's plus this much of the offset
+
+
+def _trees_each(settings: spec.RandomForest, n_outputs: int) -> int:
+    return settings.trees or int(np.clip(MOST_TREES // n_outputs, FEWEST_TREES, TREES))
+
+
+def random_footprint(settings: spec.RandomForest, n_rows: int, n_columns: int, n_outputs: int) -> tuple[float, float]:
+    """A worker's bytes for each row's codes, and for histograms and the forest, which it holds about four times over."""
+    leaves = n_rows / max(leaf_size_of(settings, n_rows) / 1.5, settings.min_leaf)
+    leaves = min(leaves, 3.0 ** min(settings.max_depth or 30, 30))
+    # A row is positive for one class only, and trees grow only around positives.
+    nodes = 2 * leaves * _trees_each(settings, n_outputs) * min(n_outputs, 3)
+    return n_columns, 3 * HISTOGRAM_BYTES + 4 * nodes * sum(np.dtype(kind).itemsize for kind in PER_NODE.values())
 
 
 def _whole(rows: CodeRows, n_columns: int, limit: int) -> np.ndarray:
@@ -93,7 +107,7 @@ def fit_random_forest(
 ) -> Fitted:
     """The same forest on every worker. Like boosted trees, its trees come in rounds of one for each output."""
     target, n_outputs = job.target, job.target.n_outputs
-    n_trees = settings.trees or int(np.clip(MOST_TREES // n_outputs, FEWEST_TREES, TREES))
+    n_trees = _trees_each(settings, n_outputs)
     valid = _whole(job.valid, len(job.levels), max(SCORED_VALUES // (n_trees * n_outputs), 1_000) // gang.size)
     truth, offset = job.valid.truth.take(slice(len(valid))), job.valid.offset[: len(valid)]
     grown: list[Nodes] = []

@@ -34,6 +34,11 @@ LEAF_DIVISOR = 8_000  # the default leaf size is the rows over this, which keeps
 MIN_LEAF_SIZE = 4
 
 
+def leaf_size_of(settings: spec.RandomForest, n_rows: int) -> int:
+    """A node with no more rows than this is a leaf."""
+    return settings.leaf_size or max(MIN_LEAF_SIZE, n_rows // LEAF_DIVISOR)
+
+
 class Splits(NamedTuple):
     """Of T trees, the roots are nodes 0 to T - 1, and split s makes the three nodes from T + 3s on."""
 
@@ -91,7 +96,7 @@ class Grower:
 
     def _may_split(self, level: _Open) -> np.ndarray:
         settings, (count, weight, total) = self.settings, level.tally.T[[COUNT, WEIGHT, SUM]]
-        leaf_size = settings.leaf_size or max(MIN_LEAF_SIZE, self.n_rows // LEAF_DIVISOR)
+        leaf_size = leaf_size_of(settings, self.n_rows)
         mixed = (total > 0) & (total < weight) if self.gini else True
         shallow = level.depth < (settings.max_depth or np.inf)
         return (count > leaf_size) & mixed & shallow & (level.draws < DRAWS * bool(self.candidates.n_drawn))

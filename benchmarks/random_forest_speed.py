@@ -1,0 +1,136 @@
+"""Time the random engine beside scikit-learn's forest, and as rows and workers grow. See docs/random-forests.md."""
+
+import argparse
+import resource
+import time
+from functools import partial
+
+import numpy as np
+from exact_trees import generated_rows
+from scipy.special import logit
+from sklearn.ensemble import RandomForestClassifier
+
+from embedforest.features.quantising import quantile_cuts, quantise
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob
+from embedforest.forests.random.calibration import calibrate
+from embedforest.forests.random.engine import fit_random_forest
+from embedforest.gang import Gang
+from embedforest.spec import RandomForest
+from embedforest.stages.executor import open_executor
+from embedforest.tasks.metrics import Truth, loss
+from embedforest.tasks.target import Target
+
+COLUMNS, HELD_OUT_ROWS, PART_ROWS = 500, 50_000, 50_000
+TARGET = Target("binary", ["0", "1"])
+
+
+def truth_of(labels: np.ndarray) -> Truth:
+    return Truth(labels.astype(np.float32), np.ones(len(labels), np.float32), np.arange(len(labels)))
+
+
+def codes_of(X: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    codes = np.empty(X.shape, np.uint8)
+    quantise(X, cuts, codes, 0)
+    return codes
+
+
+def code_rows(parts: list[CodePart], labels: np.ndarray) -> CodeRows:
+    return CodeRows(parts, truth_of(labels), np.zeros((len(labels), 1), np.float32))
+
+
+def job_of(train: CodeRows, valid: CodeRows) -> ForestJob:
+    return ForestJob("", "random", TARGET, train, valid, np.full(COLUMNS, 255), {}, 0, 0, 0)
+
+
+def compare(rows: int, trees: int, min_leaves: list[int]) -> None:
+    """Both start from float32 rows in memory. scikit-learn's loss is the better of its own and its calibrated one."""
+    sizes = (rows, HELD_OUT_ROWS, HELD_OUT_ROWS)
+    (X, y), valid, test = (generated_rows(size, COLUMNS, seed) for seed, size in enumerate(sizes))
+    time_generated(2_000, 1, Gang())  # compiles, or loads the kernels
+
+    def ours(settings: RandomForest) -> tuple[float, int, int, float]:
+        started = time.process_time()
+        cuts = quantile_cuts(X[: max(rows // 100, 1_000)])
+        both = (code_rows([CodePart(len(x), partial(codes_of, x, cuts))], labels) for x, labels in ((X, y), valid))
+        forest = fit_random_forest(job_of(*both), settings, Gang()).forest
+        seconds, nodes = time.process_time() - started, forest.nodes
+        test_loss = loss(TARGET, forest.predict_codes(codes_of(test[0], cuts)), truth_of(test[1]))
+        return seconds, len(nodes.left) // (2 * trees), len(list(nodes.levels())), test_loss
+
+    def theirs(min_leaf: int) -> tuple[float, int, int, float]:
+        started = time.process_time()
+        peer = RandomForestClassifier(trees, min_samples_leaf=min_leaf, random_state=0).fit(X, y)
+        seconds, grown = time.process_time() - started, peer.estimators_
+        on_valid, on_test = (logit(peer.predict_proba(x)[:, 1:].clip(0.01, 0.99)) for x, _ in (valid, test))
+        calibrated = calibrate(TARGET, on_valid, 0 * on_valid, truth_of(valid[1])).of(on_test, 0 * on_test)
+        test_loss = min(loss(TARGET, raw, truth_of(test[1])) for raw in (on_test, calibrated))
+        return seconds, sum(t.get_n_leaves() for t in grown) // trees, max(t.get_depth() for t in grown), test_loss
+
+    def show(title: str, figures: tuple[float, int, int, float]) -> None:
+        print("| {} | {:.1f} | {:,} | {} | {:.4f} |".format(title, *figures), flush=True)
+
+    print("| forest | seconds | leaves a tree | depth | test log loss |")
+    show("embedforest, defaults", ours(RandomForest(trees=trees)))
+    for min_leaf in min_leaves:
+        show(f"embedforest, min_leaf {min_leaf}", ours(RandomForest(trees=trees, min_leaf=min_leaf)))
+        show(f"scikit-learn, min_samples_leaf {min_leaf}", theirs(min_leaf))
+
+
+def generated_codes(rows: int, seeds: range) -> CodeRows:
+    """Parts whose first 28 columns are the generator's and the rest noise. Each is made when it is read."""
+    cuts = quantile_cuts(generated_rows(10_000, 28, 0)[0])
+
+    def read(seed: int, signal: np.ndarray) -> np.ndarray:
+        codes = np.frombuffer(np.random.default_rng(seed).bytes(rows * COLUMNS), np.uint8).reshape(rows, COLUMNS)
+        return np.hstack([signal, np.minimum(codes[:, 28:], 254)])
+
+    parts, labels = [], []
+    for seed in seeds:
+        X, y = generated_rows(rows, 28, seed)
+        parts.append(CodePart(rows, partial(read, seed, codes_of(X, cuts))))
+        labels.append(y)
+    return code_rows(parts, np.concatenate(labels))
+
+
+def time_generated(rows: int, trees: int, gang: Gang) -> str:
+    """A table row. The seconds run from the first tree's end to the last's, so they leave out loading."""
+    size, marks, waits, sent = min(rows, PART_ROWS), [], [], []
+
+    def gather(value: object) -> list:
+        started = time.perf_counter()
+        values = gang.gather(value)
+        waits.append((time.perf_counter() - started) * bool(marks))
+        sent.append(getattr(value, "nbytes", 0))
+        return values
+
+    def report(_: str, done: float, __: float) -> None:
+        marks.append((done / rows, time.perf_counter(), sum(waits)))
+
+    train = generated_codes(size, range(1 + gang.rank, 1 + rows // size, gang.size))
+    job, own = job_of(train, generated_codes(1_000, range(1))), Gang(gang.rank, gang.size, gather=gather, report=report)
+    nodes = fit_random_forest(job, RandomForest(trees=trees), own).forest.nodes
+    grown, seconds, waited = np.subtract(marks[-1], marks[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    shape = f"{len(nodes.left) // (2 * trees):,} | {len(list(nodes.levels()))}"
+    timing = f"{seconds / max(grown, 1):.2f} | {waited / max(grown, 1):.2f} | {sum(sent) / trees / 1e6:.0f}"
+    return f"| {rows:,} | {gang.size} | {shape} | {timing} | {peak:.2f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["scikit-learn", "scale"])
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--trees", type=int, default=8, help="for scale, more than the 4,194,304 / rows grown at once")
+    parser.add_argument("--min-leaves", type=int, nargs="+", default=[20], help="scikit-learn's min_samples_leaf")
+    parser.add_argument("--workers", type=int, default=1, help="for scale; more than one runs on Ray")
+    options = parser.parse_args()
+    if options.table == "scikit-learn":
+        compare(options.rows, options.trees, options.min_leaves)
+        return
+    print("| rows | workers | leaves a tree | depth | seconds a tree | in exchanges | MB sent a tree | peak GB |")
+    with open_executor(options.workers) as executor:
+        print(executor.gang(partial(time_generated, options.rows, options.trees), options.workers, lambda *_: None))
+
+
+if __name__ == "__main__":
+    main()
