@@ -10,7 +10,7 @@ import numpy as np
 
 from embedforest import spec, storage
 from embedforest.features.text import mix
-from embedforest.forests.boosting import CodeRows, ForestJob
+from embedforest.forests.boosting import CodeRows, Footprint, ForestJob
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.candidates import find_candidates
 from embedforest.forests.random.growth import HISTOGRAM_BYTES, Grower, leaf_size_of
@@ -36,13 +36,14 @@ def _trees_each(settings: spec.RandomForest, n_outputs: int) -> int:
     return settings.trees or int(np.clip(MOST_TREES // n_outputs, FEWEST_TREES, TREES))
 
 
-def random_footprint(settings: spec.RandomForest, n_rows: int, n_columns: int, n_outputs: int) -> tuple[float, float]:
-    """A worker's bytes for each row's codes, and for histograms and the forest, which it holds about four times over."""
+def random_footprint(settings: spec.RandomForest, n_rows: int, n_columns: int, n_outputs: int) -> Footprint:
+    """A worker's bytes for each row's codes, and for histograms and about four copies of the forest."""
     leaves = n_rows / max(leaf_size_of(settings, n_rows) / 1.5, settings.min_leaf)
     leaves = min(leaves, 3.0 ** min(settings.max_depth or 30, 30))
     # A row is positive for one class only, and trees grow only around positives.
     nodes = 2 * leaves * _trees_each(settings, n_outputs) * min(n_outputs, 3)
-    return n_columns, 3 * HISTOGRAM_BYTES + 4 * nodes * sum(np.dtype(kind).itemsize for kind in PER_NODE.values())
+    node_bytes = sum(np.dtype(kind).itemsize for kind in PER_NODE.values())
+    return Footprint(n_columns, 3 * HISTOGRAM_BYTES + 4 * nodes * node_bytes)
 
 
 def _whole(rows: CodeRows, n_columns: int, limit: int) -> np.ndarray:
