@@ -126,7 +126,7 @@ GOOD = {"id": np.arange(40), "y": np.arange(40) % 2}
         ([{"id": [1, 2], "y": [0, 1]}], {}, "too small to split"),
         ([GOOD | {"w": np.arange(40) - 1}], {"weight": "w"}, r"0\.parquet: Column 'w' must be 0 or more"),
         ([GOOD | {"n": np.zeros(40)}], {"impressions": "n"}, "above 'n'"),
-        ([GOOD | {"t": ["01/02/2024"] * 40}], {"time": "t"}, "not ISO 8601"),
+        ([GOOD | {"t": ["01/02/2024"] * 40}], {"time": "t"}, "Write times in ISO 8601"),
         ([GOOD | {"t": [5] * 40}], {"time": "t"}, "too few to split by"),
         ([GOOD | {"id": [{"a": 1}] * 40}], {}, "'id' holds struct"),
         ([GOOD | {"y": np.arange(40) / 2}], {"task": "ranking", "group": "id"}, "whole grades"),
@@ -151,7 +151,7 @@ def test_bad_data_is_refused_by_name(prepared, files, settings, message):
         ("task=ranking", "needs data.group"),
         ("data.valid=log.parquet", "in both data.train and data.valid"),
         ("data.test=nowhere/*.parquet", "No files found"),
-        ("data.test=p.yaml", r"Can't read .*p\.yaml as Parquet"),
+        ("data.test=p.yaml", r"p\.yaml has no column 'y'"),
         ("workers", "KEY=VALUE"),
     ],
 )

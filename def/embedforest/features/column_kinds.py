@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +10,11 @@ import pyarrow.compute as pc
 
 from embedforest.errors import InputError
 from embedforest.tables import columns
-from embedforest.tables.sources import SourceFile, deal_pieces, read_piece
+from embedforest.tables.spellings import DATE, tidied
 
-SAMPLE_JOBS, ROWS_A_JOB, SCANNED_BATCHES = 4, 12_000, 16
+LEARNABLE_ROWS = 5  # of one spelling of an ID
 GIVES_AWAY = 0.98  # the share of the label's variance that one column must explain
+_PUNCTUATED_NUMBER = r"^-?\d+((,\d{3})*\.\d+([eE][-+]?\d+)?|(,\d{3})+|([.\p{Zs}]\d{3})*,\d+)$"
 _ID_NAME = re.compile(r"(^|[_\W])(?i:u?id|code|key|zip|sku)$|[a-z](Id|ID)$")
 
 
@@ -24,27 +24,8 @@ class Choice(NamedTuple):
     gives_label_away: bool = False
 
 
-def spread_sample(files: Sequence[SourceFile]) -> pa.Table:
-    """Rows from several places in the log, which may be sorted. Only columns that all of them have are kept."""
-    jobs, rng = deal_pieces(files, ROWS_A_JOB), np.random.default_rng(0)
-    if not jobs:
-        raise InputError(f"{files[0].url} has no rows.")
-    chosen = np.unique(np.linspace(0, len(jobs) - 1, SAMPLE_JOBS).astype(int))
-    tables = []
-    for piece in (piece for number in chosen for piece in jobs[number]):
-        kept = ROWS_A_JOB * SAMPLE_JOBS / len(chosen) / min(piece.rows, SCANNED_BATCHES * 65_536)
-        for _, table in zip(range(SCANNED_BATCHES), read_piece(piece, None, 65_536), strict=False):
-            plain = pa.table([columns.decoded(column) for column in table.columns], table.column_names)
-            tables.append(plain.filter(rng.random(table.num_rows) < kept))
-    everywhere = [name for name in tables[0].column_names if all(t.column_names.count(name) == 1 for t in tables)]
-    try:
-        return pa.concat_tables([table.select(everywhere) for table in tables], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise InputError(f"The files disagree on a column's type ({error}). List the columns under features.") from None
-
-
-def choose_kinds(sample: pa.Table, label: str, skipped: Sequence[str]) -> dict[str, Choice]:
-    columns.require_columns(sample.column_names, [label], "The training data")
+def choose_kinds(sample: pa.Table, label: str, skipped: Sequence[str], time: str | None = None) -> dict[str, Choice]:
+    """`time` names a column that is known to hold times, however they look."""
     sample = sample.filter(pc.invert(pc.is_null(sample[label], nan_is_null=True)))
     outcomes = _outcomes(sample[label], label)
     choices = {
@@ -52,18 +33,50 @@ def choose_kinds(sample: pa.Table, label: str, skipped: Sequence[str]) -> dict[s
         for name in sample.column_names
         if name != label and name not in skipped
     }
+    if time in choices:
+        choices[time] = Choice(("timestamp",), "it is data.time")
     if any(choice.kinds and not choice.gives_label_away for choice in choices.values()):
         return {name: c._replace(kinds=()) if c.gives_label_away else c for name, c in choices.items()}
     return choices
 
 
+def holds_lists(column: pa.Array) -> bool:
+    """Whether a column of text has a list written in each cell, as in a CSV file."""
+    return (
+        columns.is_string(column.type) and _share(column.filter(pc.not_equal(column, "")), r"(?s)^\s*\[.*\]\s*$") == 1
+    )
+
+
+def tells_case_apart(column: pa.Array, name: str) -> bool:
+    """Whether letter case distinguishes a column's IDs, as in aB3x, or is only how somebody typed them."""
+    items = pc.split_pattern(columns.as_strings(column, name, lists=True), columns.ITEM_SEPARATOR)
+    counts = pc.value_counts(pc.list_flatten(items))
+    ids = pc.utf8_trim_whitespace(columns.utf8(counts.field("values"), name))
+    if _share(ids, r"^\S*[a-z]\d*[A-Z]\S*$") > 0.2 and len(ids) > 100:
+        return True
+    common = ids.filter(pc.greater_equal(counts.field("counts"), LEARNABLE_ROWS)).unique()
+    common = common.filter(pc.invert(pc.match_substring_regex(common, "(?i)^(true|false)$")))
+    return len(pc.utf8_lower(common).unique()) < len(common)
+
+
 def guess_task(labels: pa.ChunkedArray) -> str:
-    distinct = pc.count_distinct(labels).as_py()
+    distinct = pc.count_distinct(pc.utf8_lower(labels) if columns.is_string(labels.type) else labels).as_py()
     if distinct <= 2:
         return "binary"
-    if pa.types.is_floating(labels.type) or pa.types.is_decimal(labels.type):
-        return "regression"
-    return "regression" if pa.types.is_integer(labels.type) and distinct > 20 else "multiclass"
+    if not _is_number(labels.type):
+        return "multiclass"
+    numbers = columns.as_numbers(labels, "label")
+    return (
+        "multiclass" if distinct <= 20 and np.array_equal(numbers, np.floor(numbers), equal_nan=True) else "regression"
+    )
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def _share(values: pa.Array, pattern: str) -> float:
+    return pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0.0
 
 
 def _numbered(column: pa.Array, name: str) -> np.ndarray:
@@ -97,15 +110,14 @@ def _ranges(numbers: np.ndarray, count: int) -> np.ndarray:
 
 def _choose(name: str, column: pa.Array, outcomes: np.ndarray) -> Choice:
     kind = column.type
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-    numbers = columns.as_numbers(column, name) if is_number or columns.is_time(kind) else None
+    numbers = columns.as_numbers(column, name) if _is_number(kind) or columns.is_time(kind) else None
     try:
         if numbers is not None and pa.types.is_floating(kind):
             values = np.unique(numbers, return_inverse=True)[1]
         else:
             values = _numbered(column, name)
-    except InputError:
-        return Choice((), f"its type, {kind}, can't be a feature")
+    except InputError as error:
+        return Choice((), str(error) if columns.is_string(kind) else f"its type, {kind}, can't be a feature")
     distinct = int(values.max()) + 1
     if distinct == 1:
         return Choice((), "constant")
@@ -117,17 +129,22 @@ def _choose(name: str, column: pa.Array, outcomes: np.ndarray) -> Choice:
 
     if columns.is_time(kind):
         return choice("timestamp", "dates or times")
+    named_id = _ID_NAME.search(name.strip()) or name.startswith(("__index", "Unnamed: "))
     if columns.is_string(kind):
-        if pc.all(pc.match_substring_regex(column, r"^(\d{4}-\d\d-\d\d|$)")).as_py():
-            with suppress(InputError):
-                columns.as_seconds(column, name)
-                return choice("timestamp", "ISO 8601 times")
-        wordy = pc.mean(pc.match_substring_regex(column.unique(), r"\S\s+\S|\p{Han}{4}|\p{Thai}{4}")).as_py()
-        if wordy > 0.4 and distinct > 100:
+        # A few stray values don't change a column's kind: training names them instead.
+        spellings = tidied(column.unique()).drop_null()
+        if _share(spellings, DATE) > 0.9:
+            return choice("timestamp", "dates or times")
+        if holds_lists(column):
+            return choice("category", "lists of IDs")
+        digits = _share(spellings, r"^-?(0|[1-9]\d{0,14})$")
+        if not named_id and digits < 1 and digits + _share(spellings, _PUNCTUATED_NUMBER) > 0.9 and len(spellings) > 10:
+            return choice("numeric", "mostly numbers")
+        if _share(spellings, r"\S\s+\S|\p{Han}{4}|\p{Thai}{4}") > 0.4 and distinct > 100:
             return choice("text", "many different phrases")
     if numbers is not None and not np.array_equal(numbers, np.floor(numbers), equal_nan=True):
         return choice("numeric", "fractions")
-    id_like = numbers is None or _ID_NAME.search(name) or name.startswith(("__index", "Unnamed: "))
+    id_like = numbers is None or named_id
     if id_like and distinct == len(values) > 100 and not columns.is_list(kind):
         return choice("", "a different ID in every row")
     if id_like or numbers is None:

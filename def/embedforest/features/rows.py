@@ -1,11 +1,15 @@
 """A model's input columns, and rows of them packed for the kernels."""
 
+import dataclasses
 import math
+import re
 from array import array
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,10 +17,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedforest.features.text import fold_case
-from embedforest.tables.columns import as_array, as_numbers, as_seconds, as_strings, require_columns
+from embedforest.errors import InputError
+from embedforest.features.text import fold_case, fold_id, one_form
+from embedforest.tables.columns import (
+    EPOCH_SECONDS,
+    ITEM_SEPARATOR,
+    as_array,
+    as_numbers,
+    as_seconds,
+    as_strings,
+    require_short,
+    utf8,
+)
+from embedforest.tables.limits import MAX_LIST_ITEMS, MAX_VALUE_BYTES
+from embedforest.tables.names import require_columns
 
 TIME_PARTS = ("day", "hour", "weekday")
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[-+]\d\d:\d\d)?)?", re.ASCII)
 
 
 class Rows(NamedTuple):
@@ -43,6 +60,11 @@ class Inputs:
     category: list[str]
     numeric: list[str]
     timestamp: list[str]
+    caseless: list[str] = dataclasses.field(default_factory=list)  # the columns of IDs whose letter case is ignored
+    time_format: str | None = None
+    headers: list[list[str]] = dataclasses.field(
+        default_factory=list
+    )  # names for the columns of a file without a header row
 
     @cached_property
     def fields(self) -> list[str]:
@@ -61,25 +83,36 @@ class Inputs:
         """How many fields, from the first, hold a bag of tokens instead of one ID."""
         return len(self.text) + len(self.lists)
 
+    @cached_property
+    def _folds(self) -> list[Callable[[str], str]]:
+        caseless = set(self.caseless)
+        ids = [fold_id if name in caseless else one_form for name in self.lists + self.category]
+        return [*[fold_case] * len(self.text), *ids]
+
     def strings(self, column: pa.Array, field: int) -> pa.Array:
-        """A field's canonical strings. Only texts with non-ASCII letters leave Arrow; the kernel folds the rest."""
-        name = self.fields[field]
-        strings = as_strings(column, name, lists=name in self.lists)
-        if field >= len(self.text):
+        """A field's canonical strings. Only values with non-ASCII letters leave Arrow; the kernel tidies the rest."""
+        name, fold = self.fields[field], self._folds[field]
+        strings = as_strings(column, name, lists=field in self._list_fields)
+        if pa.types.is_integer(column.type) or not len(strings):
+            return strings
+        if fold is fold_id:
+            strings = pc.ascii_lower(strings)
+        if _content(strings)[1].max(initial=0) < 128:
             return strings
         foreign = pc.invert(pc.string_is_ascii(strings))
-        if not foreign.true_count:
-            return strings
         distinct = strings.filter(foreign).dictionary_encode()
-        folded = pa.array([fold_case(text) for text in distinct.dictionary.to_pylist()], pa.large_string())
+        folded = pa.array(list(map(fold, utf8(distinct.dictionary, name).to_pylist())), pa.large_string())
         return pc.replace_with_mask(strings, foreign, folded.take(distinct.indices))
+
+    def _seconds(self, column: Any, name: str) -> np.ndarray:
+        return as_seconds(column, name, self.time_format, epoch=True)
 
     def numbers(self, columns: Mapping[str, Any], n_rows: int) -> np.ndarray:
         values = [as_numbers(columns[name], name) for name in self.numeric]
         by_column = np.empty((len(self.number_names), n_rows), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             for name in self.timestamp:
-                values += _time_parts(as_seconds(columns[name], name))
+                values += _time_parts(self._seconds(columns[name], name))
             for row, value in zip(by_column, values, strict=True):
                 row[:] = value
         return np.ascontiguousarray(by_column.T)
@@ -95,32 +128,68 @@ class Inputs:
         """One row from a mapping. Common Python types are converted here; all others take `pack`'s route."""
         try:
             values = self._getter(row)
-        except KeyError:
+        except (KeyError, TypeError, IndexError):
+            if not isinstance(row, Mapping):
+                raise InputError(f"Expected one row as a dict, not a {type(row).__name__}.") from None
             require_columns([str(name) for name in row], self.columns, "The row")
             raise
-        data, bounds, n_fields = bytearray(), array("q"), len(self.fields)
+        data, bounds, n_fields, lists = bytearray(), array("q"), len(self.fields), self._list_fields
         for field, value in enumerate(values[:n_fields]):
             bounds.append(len(data))
-            if type(value) is str and value.isascii():
+            if type(value) is str and value.isascii() and field not in lists:
                 data += value.encode()
             elif type(value) is int:
                 data += b"%d" % value
-            elif type(value) is str and field < len(self.text) and value.isprintable():
-                data += fold_case(value).encode()
             elif value is not None:
-                data += self.strings(as_array([value], self.fields[field]), field)[0].as_buffer()
+                data += self._one_string(value, field)
             bounds.append(len(data))
+        for first, last in self._caseless_runs:
+            data[bounds[first] : bounds[last]] = data[bounds[first] : bounds[last]].lower()
+        if len(data) > MAX_VALUE_BYTES:
+            self.pack(pa.table({}), row)  # refuses a value that is too long, by name
         try:
             numbers = array("f", values[n_fields : n_fields + len(self.numeric)])
         except (TypeError, OverflowError):
-            numbers = array("f", (_one(row[name], name, as_numbers) for name in self.numeric))
+            numbers = array("f", (_one_number(row[name], name) for name in self.numeric))
         for name in self.timestamp:
-            numbers.extend(_time_parts(_one(row[name], name, as_seconds)))
+            numbers.extend(_time_parts(self._one_time(row[name], name)))
         return Rows(
             np.frombuffer(data, np.uint8),
             np.ndarray((1, n_fields, 2), np.int64, bounds),
             np.ndarray((1, len(numbers)), np.float32, numbers),
         )
+
+    def _one_string(self, value: Any, field: int) -> Any:
+        name = self.fields[field]
+        if field not in self._list_fields:
+            if type(value) is str and value.isprintable():
+                require_short(len(value.encode()), name)
+                return self._folds[field](value).encode()
+        elif type(value) is list and (joined := _plain_list(value)) is not None:
+            return joined.encode()
+        return self.strings(as_array([value], name), field)[0].as_buffer()
+
+    def _one_time(self, value: Any, name: str) -> float:
+        if self.time_format is None:
+            if type(value) is str and _ISO_TIME.fullmatch(value):
+                with suppress(ValueError):
+                    value = datetime.fromisoformat(value)
+            elif type(value) in (int, float) and EPOCH_SECONDS[0] <= value < EPOCH_SECONDS[1]:
+                return float(value)
+        if type(value) is datetime:
+            return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
+        return math.nan if value is None else float(self._seconds(as_array([value], name), name)[0])
+
+    @cached_property
+    def _list_fields(self) -> frozenset[int]:
+        lists = set(self.lists)
+        return frozenset(field for field in range(self.n_bags) if self.fields[field] in lists)
+
+    @cached_property
+    def _caseless_runs(self) -> list[tuple[int, int]]:
+        """Each run of adjacent caseless fields, as its first and last places in a row's flattened spans."""
+        runs = [list(run) for fold, run in groupby(range(len(self.fields)), self._folds.__getitem__) if fold is fold_id]
+        return [(2 * run[0], 2 * run[-1] + 1) for run in runs]
 
     @cached_property
     def _getter(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
@@ -133,21 +202,33 @@ def rows_of(strings: list[pa.Array], numbers: np.ndarray) -> Rows:
     spans = np.empty((len(numbers), len(strings), 2), np.int64)
     pieces, size = [np.empty(0, np.uint8)], 0
     for field, column in enumerate(strings if len(numbers) else []):
-        _, offset_buffer, data_buffer = column.buffers()
-        offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, column.offset * 8)
-        pieces.append(np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]])
+        offsets, content = _content(column)
+        pieces.append(content)
         spans[:, field, 0] = offsets[:-1] + (size - offsets[0])
         spans[:, field, 1] = offsets[1:] + (size - offsets[0])
         size += len(pieces[-1])
     return Rows(np.concatenate(pieces), spans, numbers)
 
 
-def _one(value: Any, name: str, convert: Callable[[Any, str], np.ndarray]) -> float:
+def _content(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of an array of large strings, and the bytes between the first and the last."""
+    _, offset_buffer, data_buffer = strings.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(strings) + 1, strings.offset * 8)
+    return offsets, np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
+
+
+def _plain_list(items: list[Any]) -> str | None:
+    """A list of ASCII strings or integers, joined as `as_strings` would."""
+    if len(items) > MAX_LIST_ITEMS or not set(map(type, items)) <= {str, int}:
+        return None
+    joined = ITEM_SEPARATOR.join(map(str, items))
+    return joined if joined.isascii() else None
+
+
+def _one_number(value: Any, name: str) -> float:
     if value is None or type(value) is float or (type(value) is int and abs(value) < 1 << 63):
         return math.nan if value is None else float(value)
-    if type(value) is datetime:
-        return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
-    return float(convert(as_array([value], name), name)[0])
+    return float(as_numbers(as_array([value], name), name)[0])
 
 
 def _time_parts(seconds: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from embedforest.jit import inner_loop, kernel
 
 GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END = range(4)
-_SEPARATOR = 0x1F
+_SEPARATOR, _PLUS, _MINUS, _POINT, _ZERO, _EXPONENT = b"\x1f+-.0e"
 _SPACE, _LETTER, _DIGIT = range(3)
 _KIND = np.array([_DIGIT if chr(c).isdigit() else _LETTER if chr(c).isalpha() else _SPACE for c in range(128)], "u1")
 _LOWER = np.array([ord(chr(c).lower()) if c < 128 else c for c in range(256)], np.uint8)
@@ -52,9 +52,19 @@ class _Spacing(dict[int, str]):
 _SPACING = _Spacing()
 
 
+def one_form(name: str) -> str:
+    """One spelling for every Unicode form of an ID."""
+    return unicodedata.normalize("NFKC", name)
+
+
+def fold_id(name: str) -> str:
+    """One spelling for every case and Unicode form of an ID."""
+    return one_form(one_form(name).casefold())
+
+
 def fold_case(text: str) -> str:
     """One spelling for every case and Unicode form of a text."""
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()).translate(_SPACING)
+    return fold_id(text).translate(_SPACING)
 
 
 @kernel
@@ -71,11 +81,64 @@ def _gram(window: np.uint64, n_grams: int) -> np.int32:
 
 
 @inner_loop
-def _hash_bytes(value: np.ndarray) -> np.uint64:
-    h = _SEED
+def _hash_bytes(value: np.ndarray) -> tuple[np.uint64, bool]:
+    """`_hash_id`'s quick half, small enough to be inlined. The flag says whether the hash needs no more thought."""
+    h, lowest = _SEED, np.uint8(255)
     for byte in value:
         h = (h ^ np.uint64(byte)) * _PRIME
+        lowest = min(lowest, byte)
+    return mix(h, _SEED), lowest > _POINT  # type: ignore[return-value]  # white space and + sort below the point
+
+
+@inner_loop
+def _hash_id(value: np.ndarray) -> np.uint64:
+    """A hash that ignores white space around an ID, and how a whole number is spelled."""
+    begin, end = 0, len(value)
+    while begin < end and value[begin] <= 32:
+        begin += 1
+    while begin < end and value[end - 1] <= 32:
+        end -= 1
+    h, (digits, zeros) = _SEED, _whole_number(value[begin:end])
+    for byte in value[begin : begin + digits if digits else end]:
+        if byte != _POINT or not digits:
+            h = (h ^ np.uint64(byte)) * _PRIME
+    for _ in range(zeros):
+        h = (h ^ np.uint64(_ZERO)) * _PRIME
     return mix(h, _SEED)
+
+
+@inner_loop
+def _after_digits(value: np.ndarray, at: int) -> int:
+    while at < len(value) and _ZERO <= value[at] <= _ZERO + 9:
+        at += 1
+    return at
+
+
+@inner_loop
+def _whole_number(value: np.ndarray) -> tuple[int, int]:
+    """For a whole number written as a float (7.0, 1.25E7, 1e+10), the bytes that spell it and the zeros to add.
+
+    Anything else gives (0, 0). That includes 12e3, which may be a hexadecimal ID.
+    """
+    size = len(value)
+    first = int(size > 0 and value[0] == _MINUS)
+    point = _after_digits(value, first)
+    end = _after_digits(value, point + 1) if point < size and value[point] == _POINT else point
+    decimals, power = max(end - point - 1, 0), 0
+    if point == first or end == point + 1:
+        return 0, 0
+    if end < size:
+        at = end + 1 + int(end + 1 < size and value[end + 1] == _PLUS)
+        marked = _LOWER[value[end]] == _EXPONENT and (decimals > 0 or at == end + 2)
+        if not marked or not 0 < size - at <= 2 or _after_digits(value, at) < size:
+            return 0, 0
+        for byte in value[at:]:
+            power = 10 * power + int(byte) - _ZERO
+    cut = end - max(decimals - power, 0)
+    for byte in value[cut:end]:
+        if byte != _ZERO:
+            return 0, 0
+    return cut, max(power - decimals, 0)
 
 
 @inner_loop
@@ -126,7 +189,7 @@ def _split_list(items: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) ->
     for at in range(len(items) + 1):
         if at == len(items) or items[at] == _SEPARATOR:
             if at > start:
-                item = _hash_bytes(items[start:at])
+                item = _hash_id(items[start:at])
                 out.grams[g], out.words[w], out.word_starts[w + 1] = _gram(item, n_grams), item, g + 1
                 whole, g, w = whole + item, g + 1, w + 1
             start = at + 1
@@ -164,7 +227,9 @@ def _split_rows(data: np.ndarray, spans: np.ndarray, n_texts: int, n_grams: int,
         for f in range(n_fields):
             begin, end = spans[i, f, 0], spans[i, f, 1]
             if f >= n_bags:
-                whole[i, f] = _hash_bytes(data[begin:end])
+                whole[i, f], plain = _hash_bytes(data[begin:end])
+                if not plain:
+                    whole[i, f] = _hash_id(data[begin:end])
             elif i > 0 and begin == spans[i - 1, f, 0] and end == spans[i - 1, f, 1]:
                 whole[i, f] = whole[i - 1, f]
                 for k in range(4):

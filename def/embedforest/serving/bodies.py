@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from embedforest.errors import InputError
 from embedforest.serving.model import Model
-from embedforest.tables.columns import is_list, require_columns
+from embedforest.tables.columns import as_table, is_list
+from embedforest.tables.names import require_columns
 
 JSON, ARROW = "application/json", "application/vnd.apache.arrow.stream"
 MAX_VALUES = 20_000_000  # rows x columns in a request; Arrow can describe far more rows than it has bytes
@@ -112,7 +113,7 @@ def answer_arrow(model: Model, body: bytes) -> Answer:
         table.validate(full=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError, struct.error) as error:
         raise InputError(f"The body is not a valid Arrow stream: {error}") from None
-    require_columns(table.column_names, model.columns, "The body")
+    table = as_table(table, model.columns)
     if sum(_expanded_bytes(chunk) for name in model.columns for chunk in table[name].chunks) > MAX_EXPANDED_BYTES:
         raise InputError("The body's repeated values are too large for one request. Send fewer rows.")
     scored, sink = pa.table(model.predict_columns(table)), pa.BufferOutputStream()

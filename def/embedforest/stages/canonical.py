@@ -11,9 +11,10 @@ from embedforest.features.rows import Inputs, rows_of
 from embedforest.features.text import mix, tokenise
 from embedforest.spec import Pipeline
 from embedforest.stages.parts import field_name, table_of
-from embedforest.tables.columns import as_numbers, as_seconds, as_strings
+from embedforest.tables.columns import as_numbers, as_seconds, as_strings, utf8
 
 MAX_GRADE = 30
+_NO_LABEL = ["", "nan", "null", "#n/a", "<na>"]
 
 
 def _refuse(wrong: np.ndarray, column: str, cause: str) -> None:
@@ -35,8 +36,9 @@ def _labels(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
     """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
     data = pipeline.data
     if pipeline.task in ("binary", "multiclass") and data.impressions is None:
-        words = pc.utf8_trim_whitespace(as_strings(table[data.label], data.label))
-        return words, pc.not_equal(words, "").to_numpy(zero_copy_only=False)
+        words = pc.utf8_trim_whitespace(utf8(as_strings(table[data.label], data.label), data.label))
+        absent = _NO_LABEL + ["na", "n/a", "?"] * (pipeline.task == "binary")
+        return words, ~pc.is_in(pc.ascii_lower(words), pa.array(absent, words.type)).to_numpy(zero_copy_only=False)
     labels = as_numbers(table[data.label], data.label)
     known = ~np.isnan(labels)
     _refuse(np.isinf(labels), data.label, "has infinite labels")
@@ -66,7 +68,7 @@ def canonical_rows(pipeline: Pipeline, inputs: Inputs, table: pa.Table, rng: np.
         groups = np.where(pc.equal(names, "").to_numpy(zero_copy_only=False), row_hashes, hashes)
     times = np.zeros(table.num_rows)
     if data.time is not None:
-        times = as_seconds(table[data.time], data.time)
+        times = as_seconds(table[data.time], data.time, data.time_format)
         _refuse(~np.isfinite(times), data.time, "orders the rows, but is missing in some")
     return table_of(
         {
@@ -78,6 +80,6 @@ def canonical_rows(pipeline: Pipeline, inputs: Inputs, table: pa.Table, rng: np.
             "row": row_hashes,
             "group": groups,
             "time": times,
-            **({"segment": as_strings(table[data.segment], data.segment)} if data.segment else {}),
+            **({"segment": utf8(as_strings(table[data.segment], data.segment), data.segment)} if data.segment else {}),
         }
     )

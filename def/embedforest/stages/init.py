@@ -1,16 +1,18 @@
 """Writing a first pipeline file for a log."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import yaml
 
 from embedforest import storage
 from embedforest.errors import InputError
-from embedforest.features.column_kinds import Choice, choose_kinds, guess_task, spread_sample
+from embedforest.features.column_kinds import Choice, choose_kinds, guess_task
 from embedforest.reporting.progress import say
 from embedforest.spec import KINDS
-from embedforest.tables.sources import find_files
+from embedforest.tables.names import match_columns
+from embedforest.tables.sampling import spread_sample
+from embedforest.tables.sources import check_columns, find_files
 
 
 def announce_kinds(choices: Mapping[str, Choice]) -> dict[str, list[str]]:
@@ -20,21 +22,25 @@ def announce_kinds(choices: Mapping[str, Choice]) -> dict[str, list[str]]:
         say(f"  {name}: {' and '.join(choice.kinds) or 'left out'} ({choice.reason})")
     kinds = {kind: [name for name, choice in choices.items() if kind in choice.kinds] for kind in KINDS}
     if not any(kinds.values()):
-        raise InputError("No column can serve as a feature.")
+        raise InputError("No column can serve as a feature. List some under features to use them anyway.")
     return {kind: names for kind, names in kinds.items() if names}
 
 
-def write_pipeline(source: str, label: str, out: str) -> None:
+def write_pipeline(source: str, label: str, out: str, header: Sequence[str] = ()) -> None:
     source, url = storage.absolute(source), storage.absolute(out)
     if storage.exists(url):
         raise InputError(f"{out} already exists. Remove it, or choose another name with --out.")
-    sample = spread_sample(find_files(source))
+    files = find_files(source, expected=[label], headers=[header] if header else [])
+    check_columns(files, [label])
+    sample = spread_sample(files)
+    label = match_columns(sample.column_names, [label], source)[label]
     choices = choose_kinds(sample, label, ())
     local = storage.is_local(source) and storage.is_local(url)
+    train = os.path.relpath(source, os.path.dirname(url)) if local else source
     settings = {
-        "name": os.path.splitext(os.path.basename(source))[0].strip("*") or "embedforest",
+        "name": os.path.basename(source).split(".")[0].strip("*") or "embedforest",
         "task": guess_task(sample[label]),
-        "data": {"train": os.path.relpath(source, os.path.dirname(url)) if local else source, "label": label},
+        "data": {"train": train, "label": label} | ({"header": list(header)} if header else {}),
         "features": announce_kinds(choices),
     }
     notes = [

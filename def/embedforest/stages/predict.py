@@ -13,6 +13,7 @@ from embedforest.reporting.progress import progress
 from embedforest.serving.model import Model
 from embedforest.serving.saved import load
 from embedforest.stages.executor import local_cores, open_executor
+from embedforest.tables.names import match_columns
 from embedforest.tables.sources import Piece, SourceFile, check_columns, deal_pieces, find_files, naming, read_piece
 
 JOB_ROWS, BATCH_ROWS = 500_000, 65_536
@@ -30,27 +31,42 @@ def _score_job(model: Model, kept: pa.Schema, pieces: Sequence[Piece]) -> list[p
     return list(_scored(model, kept, 1, pieces))
 
 
+def files_for(model: Model, source: str, keep: Sequence[str] = (), header: Sequence[str] = ()) -> list[SourceFile]:
+    """The files of `source`, checked for the model's columns. Headerless ones are read as the training files were."""
+    columns = [*model.columns, *keep]
+    files = find_files(source, expected=columns, headers=[header] if header else model.featuriser.inputs.headers)
+    if not any(file.size for file in files):
+        raise InputError(f"{source} is empty: it has 0 bytes.")
+    check_columns(files, columns)
+    return files
+
+
 def _kept_schema(files: Sequence[SourceFile], keep: Sequence[str]) -> pa.Schema:
-    names = dict.fromkeys(keep)
-    holders = [file.schema for file in files if set(names) <= set(file.schema.names)]
-    schemas = [pa.schema([schema.field(name).with_nullable(True) for name in names]) for schema in holders]
+    schemas = []
+    for file in {id(file.schema): file for file in files if file.rows}.values():
+        matches = match_columns(file.schema.names, keep, file.url)
+        schemas.append(pa.schema([(name, file.schema.field(found).type) for name, found in matches.items()]))
     try:
-        return pa.unify_schemas(schemas or [pa.schema([])], promote_options="permissive")
+        return pa.unify_schemas(
+            schemas or [pa.schema([(name, pa.null()) for name in keep])], promote_options="permissive"
+        )
     except pa.ArrowException as error:
         raise InputError(f"The input files disagree on the type of a --keep column: {error}") from None
 
 
-def predict_files(location: str, source: str, out: str, keep: Sequence[str] = (), workers: int = 1) -> int:
+def predict_files(
+    location: str, source: str, out: str, keep: Sequence[str] = (), workers: int = 1, header: Sequence[str] = ()
+) -> int:
     """Write the `keep` columns and the predictions to `out`, which appears only when whole. Returns the rows."""
-    model, files = load(location), find_files(source)
-    check_columns(files, [*model.columns, *keep])
+    model, keep = load(location), list(dict.fromkeys(keep))
+    files = files_for(model, source, keep, header)
     if out in (file.url for file in files):
         raise InputError(f"--out {out} is one of the input files. Choose another name.")
     empty = pa.table(model.predict_columns({name: [] for name in model.columns}))
     if clash := set(keep) & set(empty.column_names):
         raise InputError(f"--keep {clash.pop()} would clash with the output's own column. Rename it in the input.")
-    kept, jobs = _kept_schema(files, keep), deal_pieces(files, JOB_ROWS)
-    schema, total, done = pa.schema([*kept, *empty.schema]), sum(sum(file.group_rows) for file in files), 0
+    kept, jobs = _kept_schema(files, keep), deal_pieces(files, JOB_ROWS, workers)
+    schema, total, done = pa.schema([*kept, *empty.schema]), sum(file.rows for file in files), 0
     with open_executor(workers) as executor, progress("predict") as report, storage.writing(out) as file:
         results: Iterable[Iterable[pa.Table]] = (_scored(model, kept, local_cores(), job) for job in jobs)
         if workers > 1:
@@ -59,5 +75,5 @@ def predict_files(location: str, source: str, out: str, keep: Sequence[str] = ()
             for table in chain.from_iterable(results):
                 writer.write_table(table)
                 done += table.num_rows
-                report("predict", done, total)
+                report("predict", done, max(done, total))
     return done

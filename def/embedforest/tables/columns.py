@@ -4,8 +4,7 @@ IDs and texts become strings, so that 7, 7.0 and "7" are one ID; numbers and tim
 Errors name the column and the cause but never a value, which may be private.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,36 +12,34 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.errors import InputError
+from embedforest.tables.limits import MAX_LIST_ITEMS, MAX_VALUE_BYTES
+from embedforest.tables.names import match_columns, require_columns  # noqa: F401
+from embedforest.tables.spellings import parse_list, parse_numbers, parse_times
 
 ITEM_SEPARATOR = "\x1f"
 LARGEST_EXACT_FLOAT = 2**53
+EPOCH_SECONDS = (1e8, 1e11)  # 1973 to 5138: smaller numbers are no times, and larger ones count finer units
 TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
+_SMALL_STRINGS, _LARGE_STRING = (pa.string(), pa.string_view()), pa.large_string()
+
 Column: TypeAlias = pa.Array | pa.ChunkedArray
-
-
-def require_columns(present: Sequence[str], wanted: Iterable[str], where: str) -> None:
-    counts = Counter(present)
-    missing = [name for name in wanted if name not in counts]
-    if missing:
-        shown = ", ".join(present[:40]) + (", ..." if len(present) > 40 else "")
-        raise InputError(f"{where} has no column {', '.join(map(repr, missing))}. Its columns are: {shown}.")
-    for name in wanted:
-        if counts[name] > 1:
-            raise InputError(f"{where} has {counts[name]} columns named {name!r}. Rename all but one.")
 
 
 def as_table(frame: Any, wanted: Sequence[str]) -> pa.Table:
     """An Arrow, pandas or Polars table, or a dict of columns, as an Arrow table. Other columns are never converted."""
     if isinstance(frame, pa.Table | pa.RecordBatch):
-        require_columns(frame.column_names, wanted, "The input")
-        return frame
+        matches = match_columns(frame.column_names, wanted, "The input")
+        if all(name == found for name, found in matches.items()):
+            return frame
+        return frame.select(list(matches.values())).rename_columns(list(matches))
     if not isinstance(frame, Mapping) and not hasattr(frame, "columns"):
         raise InputError(f"Expected an Arrow, pandas or Polars table, not a {type(frame).__name__}.")
     labels = list(frame if isinstance(frame, Mapping) else frame.columns)
-    require_columns([str(label) for label in labels], wanted, "The input")
+    matches = match_columns([str(label) for label in labels], wanted, "The input")
     by_name = {str(label): label for label in labels}
-    arrays = {name: as_array(frame[by_name[name]], name) for name in wanted or list(by_name)[:1]}
+    matches = matches or {name: name for name in list(by_name)[:1]}
+    arrays = {name: as_array(frame[by_name[found]], name) for name, found in matches.items()}
     if len({len(array) for array in arrays.values()}) > 1:
         raise InputError("The input's columns differ in length.")
     return pa.table(arrays)
@@ -80,7 +77,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_string(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return kind == _LARGE_STRING or kind in _SMALL_STRINGS
 
 
 def is_time(kind: pa.DataType) -> bool:
@@ -94,7 +91,7 @@ def decoded(column: Column) -> pa.Array:
         if is_string(kind):
             column = column.cast(pa.dictionary(pa.int64(), pa.large_string()))
         column = column.cast(column.type.value_type)
-    if is_string(column.type):
+    if column.type in _SMALL_STRINGS:
         column = column.cast(pa.large_string())
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     return array.storage if isinstance(array, pa.ExtensionArray) else array
@@ -103,27 +100,63 @@ def decoded(column: Column) -> pa.Array:
 def as_strings(column: Column, name: str, *, lists: bool = False) -> pa.Array:
     """A text or ID column as large strings, with "" for a missing value and a list's items joined."""
     array = decoded(column)
+    if lists and is_string(array.type) and pc.any(pc.match_substring(array, "[")).as_py():
+        distinct = utf8(_within_limit(array.fill_null(""), name), name).dictionary_encode()
+        items = [parse_list(text) for text in distinct.dictionary.to_pylist()]
+        return as_strings(pa.array(items, pa.large_list(pa.large_string())), name, lists=True).take(distinct.indices)
+    return _within_limit(_joined(array, name) if lists and is_list(array.type) else _strings(array, name), name)
+
+
+def _within_limit(strings: pa.Array, name: str) -> pa.Array:
+    if strings.get_total_buffer_size() > MAX_VALUE_BYTES:
+        offsets = np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1, strings.offset * 8)
+        require_short(int(np.diff(offsets).max(initial=0)), name)
+    return strings
+
+
+def require_short(size: int, name: str) -> None:
+    if size > MAX_VALUE_BYTES:
+        raise InputError(
+            f"Column {name!r} has a value of {size:,} bytes; the limit is {MAX_VALUE_BYTES:,}. Shorten it."
+        )
+
+
+def utf8(strings: pa.Array, name: str) -> pa.Array:
+    """Parquet readers trust a column that calls itself text, but Python won't."""
+    try:
+        strings.validate(full=True)
+    except pa.ArrowInvalid:
+        raise InputError(f"Column {name!r} is not UTF-8 text. Convert it to UTF-8.") from None
+    return strings
+
+
+def _joined(array: pa.Array, name: str) -> pa.Array:
+    array = array.cast(pa.large_list(array.type.value_type))
+    if (longest := pc.max(pc.list_value_length(array)).as_py() or 0) > MAX_LIST_ITEMS:
+        raise InputError(f"Column {name!r} has a list of {longest:,} IDs; the limit is {MAX_LIST_ITEMS:,}. Shorten it.")
+    offsets = array.offsets.to_numpy()
+    values = _strings(decoded(array.values[offsets[0] : offsets[-1]]), name)
+    items = pa.LargeListArray.from_arrays(offsets - offsets[0], values)
+    return pc.if_else(array.is_valid(), pc.binary_join(items, pa.scalar(ITEM_SEPARATOR, pa.large_string())), "")
+
+
+def _strings(array: pa.Array, name: str) -> pa.Array:
     kind = array.type
-    if lists and is_list(kind):
-        array = array.cast(pa.large_list(kind.value_type))
-        items = pa.LargeListArray.from_arrays(array.offsets, as_strings(array.values, name))
-        joined = pc.binary_join(items, pa.scalar(ITEM_SEPARATOR, pa.large_string()))
-        return pc.if_else(array.is_valid(), joined, "")
     if pa.types.is_nested(kind):
         raise InputError(f"Column {name!r} holds {kind}, where single texts or IDs were expected. Flatten it first.")
     if pa.types.is_floating(kind):
-        return _float_ids(array.cast(pa.float64()), name)
+        return _float_ids(array, name)
     try:
-        strings = array.cast(pa.large_string())
+        strings = array if kind == _LARGE_STRING else array.cast(_LARGE_STRING)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         raise InputError(f"Column {name!r} holds {kind} that is not UTF-8 text. Convert it to text first.") from None
     if pa.types.is_decimal(kind) and kind.scale > 0:
         strings = pc.replace_substring_regex(strings, r"\.?0+$", "")
-    return strings.fill_null("")
+    return strings.fill_null("") if strings.null_count else strings
 
 
 def _float_ids(array: pa.Array, name: str) -> pa.Array:
-    values = array.to_numpy(zero_copy_only=False)
+    values = array.cast(pa.float64()).to_numpy(zero_copy_only=False)
     if (np.abs(values) > LARGEST_EXACT_FLOAT).any():
         raise InputError(
             f"Column {name!r} holds IDs above 2^53 as floats, which have lost their last digits. "
@@ -134,11 +167,6 @@ def _float_ids(array: pa.Array, name: str) -> pa.Array:
     return pc.if_else(np.isnan(values), "", pc.if_else(whole, integers, array.cast(pa.large_string())))
 
 
-def _blank_as_null(strings: pa.Array) -> pa.Array:
-    trimmed = pc.utf8_trim_whitespace(strings)
-    return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
-
-
 def as_numbers(column: Column, name: str) -> np.ndarray:
     """A numeric column as float64; a date or time counts as seconds since 1970."""
     array = decoded(column)
@@ -147,30 +175,38 @@ def as_numbers(column: Column, name: str) -> np.ndarray:
     if pa.types.is_timestamp(array.type):
         return as_numbers(array.cast(pa.int64()), name) / TICKS_A_SECOND[array.type.unit]
     if is_string(array.type):
-        array = _blank_as_null(array)
+        array = parse_numbers(array, name)
     try:
         return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         raise InputError(
-            f"Column {name!r} should hold numbers, but has {column.type} values that are not. "
-            "Correct them, or list the column as a category or text."
+            f"Column {name!r} should hold numbers, but has {column.type} values. "
+            "Convert them, or list the column as a category or text."
         ) from None
 
 
-def as_seconds(column: Column, name: str) -> np.ndarray:
-    """A time column as seconds since 1970. Text is ISO 8601; a time without a zone is UTC; numbers stay as they are."""
+def as_seconds(column: Column, name: str, time_format: str | None = None, *, epoch: bool = False) -> np.ndarray:
+    """A time column as seconds since 1970; a time without a zone is UTC.
+
+    Plain numbers stay as they are, unless `epoch` asks for real times. Their size then gives their unit.
+    """
     array = decoded(column)
-    if not is_string(array.type):
-        return as_numbers(array, name)
-    for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.float64()):
-        try:
-            return as_numbers(_blank_as_null(array).cast(kind), name)
-        except pa.ArrowInvalid:
-            continue
-    raise InputError(
-        f"Column {name!r} should hold times, but has text that is not ISO 8601 (such as 2024-01-31 18:30:00), "
-        "or mixes times with and without a zone. Store it as a timestamp."
-    )
+    if time_format == "%s":
+        time_format, epoch = None, False
+    if time_format is not None and (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+        array = as_strings(array, name)
+    if is_string(array.type):
+        array = parse_times(array, name, time_format)
+    values = as_numbers(array, name)
+    if not epoch or is_time(array.type) or not len(sizes := np.abs(values[np.isfinite(values) & (values != 0)])):
+        return values
+    if (size := np.median(sizes)) < EPOCH_SECONDS[0]:
+        raise InputError(
+            f"Column {name!r} should hold times, but has numbers too small to count seconds since 1970, such as a "
+            "spreadsheet's day numbers. Write times in ISO 8601, or train with a data.time_format: '%Y%m%d' for "
+            "20240131, or '%s' for seconds from any start."
+        )
+    return values / next((ticks for ticks in TICKS_A_SECOND.values() if size < EPOCH_SECONDS[1] * ticks), 1e9)
 
 
 def matrix_column(matrix: np.ndarray) -> pa.Array:

@@ -1,5 +1,7 @@
 """Users' labels, in whatever spelling, to a `Target` and its encoded labels."""
 
+import re
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -11,12 +13,15 @@ from embedforest.tasks.target import Target, Task
 
 MAX_CLASSES = 256
 _SPELLINGS = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
+_NEGATIVE = re.compile(r"(no|not|non)[\W_]|neg(ative)?$")
 
 
-def _meaning(label: str) -> str:
-    """One spelling for a binary label's forms, such as 1, 1.0, True and "yes"."""
-    word = label.strip().casefold()
-    return _SPELLINGS.get(word, word.removesuffix(".0"))
+def _meaning(label: str, task: Task = "binary") -> str:
+    """One spelling for a label's forms, such as 1 and 1.0, or "Fraud" and "fraud"; if binary, also True and "yes"."""
+    word = re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", label).strip())
+    if task == "binary":
+        return _SPELLINGS.get(word.casefold(), word.casefold())
+    return word.casefold() if len(word) > 1 else word  # the letters a and A may be two classes
 
 
 def _in_order(labels: list[str]) -> list[str]:
@@ -27,7 +32,9 @@ def _in_order(labels: list[str]) -> list[str]:
 
 
 def class_target(task: Task, counts: Counter[str], positive: str | None, column: str) -> Target:
-    """The classes of a label column. Of two numbers the larger is positive, and of two words the rarer."""
+    """The classes of a label column. Of two numbers the larger is positive, else the rarer word that
+    is not a denial.
+    """
     if len(counts) > MAX_CLASSES:
         raise InputError(
             f"Label column {column!r} has more than {MAX_CLASSES} different values, the limit for classes. "
@@ -35,9 +42,8 @@ def class_target(task: Task, counts: Counter[str], positive: str | None, column:
         )
     spelling: dict[str, str] = {}
     rows: Counter[str] = Counter()
-    for label in sorted(counts):
-        meaning = _meaning(label) if task == "binary" else label
-        rows[spelling.setdefault(meaning, label)] += counts[label]
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        rows[spelling.setdefault(_meaning(label, task), re.sub(r"^(-?\d+)\.0+$", r"\1", label))] += counts[label]
     if len(rows) < 2:
         raise InputError(f"Label column {column!r} has only one class, so there is nothing to learn.")
     if task == "multiclass":
@@ -51,7 +57,7 @@ def class_target(task: Task, counts: Counter[str], positive: str | None, column:
         try:
             positive = max(spelling, key=float)
         except ValueError:
-            positive = min(spelling, key=lambda meaning: rows[spelling[meaning]])
+            positive = min(spelling, key=lambda word: (bool(_NEGATIVE.match(word)), rows[spelling[word]], word))
     if _meaning(positive) not in spelling:
         raise InputError(f"data.positive is {positive!r}, which is not a value of label column {column!r}.")
     return Target(task, sorted(rows, key=lambda label: _meaning(label) == _meaning(positive)))
@@ -60,7 +66,7 @@ def class_target(task: Task, counts: Counter[str], positive: str | None, column:
 def encode_labels(target: Target, labels: pa.ChunkedArray) -> np.ndarray:
     if pa.types.is_floating(labels.type):
         return ((labels.to_numpy() - target.centre) / target.scale).astype(np.float32)
-    if target.task == "multiclass":
-        return pc.index_in(labels, pa.array(target.classes, labels.type)).to_numpy().astype(np.float32)
-    positives = [label for label in labels.unique().to_pylist() if _meaning(label) == _meaning(target.classes[1])]
-    return pc.is_in(labels, pa.array(positives, labels.type)).to_numpy().astype(np.float32)
+    numbers = {_meaning(label, target.task): number for number, label in enumerate(target.classes)}
+    distinct = labels.unique()
+    encoded = np.array([numbers[_meaning(label, target.task)] for label in distinct.to_pylist()], np.float32)
+    return encoded[pc.index_in(labels, distinct).to_numpy()]

@@ -1,0 +1,5 @@
+"""The largest values that are read. `docs/input.md` lists them with the other limits."""
+
+MAX_VALUE_BYTES = 1 << 20  # a text, an ID, or a list's items together
+MAX_LIST_ITEMS = 100_000
+MAX_ROW_BYTES = 1 << 24  # a row of a text file, unused columns included

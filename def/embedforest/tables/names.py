@@ -1,0 +1,41 @@
+"""Matching the column names in a pipeline or model to those in a file."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from embedforest.errors import InputError
+
+
+def plain_name(name: str) -> str:
+    """One spelling for "Campaign ID ", "campaign-id" and "campaign_id"."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def match_columns(present: Sequence[str], wanted: Iterable[str], where: str, advice: str = "") -> dict[str, str]:
+    """Each wanted column's name in `present`: its own, or else the one other spelling of it."""
+    counts, matches = Counter(present), {name: name for name in wanted}
+    if absent := [name for name in matches if name not in counts]:
+        spellings = defaultdict(list)
+        for name in present:
+            if name not in matches:
+                spellings[plain_name(name)].append(name)
+        found = {name: spellings.pop(plain_name(name), []) for name in absent}
+        if missing := [repr(name) for name in absent if len(found[name]) != 1]:
+            raise InputError(f"{where} has no column {_some(missing)}. Its columns are: {_some(present)}.{advice}")
+        matches |= {name: found[name][0] for name in absent}
+    for name in matches.values():
+        if counts[name] > 1:
+            raise InputError(f"{where} has {counts[name]} columns named {name!r}. Rename all but one.")
+    return matches
+
+
+def require_columns(present: Sequence[str], wanted: Iterable[str], where: str) -> None:
+    """For single rows, which are too quick to look for other spellings."""
+    if missing := [repr(name) for name in wanted if name not in present]:
+        raise InputError(f"{where} has no column {_some(missing)}. Its columns are: {_some(present)}.")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(name[:100] for name in names[:40]) + (", ..." if len(names) > 40 else "")
