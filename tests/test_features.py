@@ -19,6 +19,7 @@ from embedforest.features.rows import Inputs
 from embedforest.features.slots import Slots, folds_like_validation, time_buckets
 from embedforest.features.text import fold_case, tokenise
 from embedforest.features.vectors import dot, sum_rows
+from embedforest.stages.count_keys import most_frequent
 
 N_GRAMS = 1 << 30  # so many that no two grams collide
 seeded = settings(derandomize=True, max_examples=150, deadline=None)
@@ -169,9 +170,7 @@ def test_time_views_read_only_labels_known_by_then():
 
 def test_the_key_table_keeps_the_most_frequent_within_its_limit():
     keys = np.random.default_rng(0).zipf(1.3, 40_000).astype(np.uint64)
-    summary = (np.empty(0, np.uint64), np.empty(0))
-    for part in np.split(keys, 8):
-        summary = counting.merge_frequent([summary, np.unique(part, return_counts=True)], 200)
+    summary = most_frequent((np.unique(part, return_counts=True) for part in np.split(keys, 8)), 200)
     assert len(summary[0]) == 200
     assert {key for key, _ in Counter(keys.tolist()).most_common(50)} <= set(summary[0].tolist())
 
