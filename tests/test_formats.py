@@ -223,6 +223,8 @@ def test_rows_keep_their_places(tmp_path):
 def test_spellings_of_a_time(value, time_format):
     seconds = as_seconds(pa.array([value, None]), "t", time_format, epoch=True)
     assert np.array_equal(seconds, [1_706_724_000, np.nan], equal_nan=True)
+    inputs = Inputs([], [], [], [], ["t"], time_format=time_format)
+    assert inputs.pack_one({"t": value}).numbers.tolist() == [[19_753, 18, 2]]
 
 
 def test_a_text_file_is_typed_like_its_parquet(tmp_path):

@@ -100,6 +100,8 @@ def test_files_that_differ_in_types_and_order_are_encoded_alike(prepared):
         ([1, 1, -1], None, "1"),
         ([True, True, False], None, "true"),
         (["Yes", "yes ", "NO"], None, "Yes"),
+        (["1.0", "1", "0.0"], None, "1"),
+        (["click", "click", "no click"], None, "click"),
         (["fine", "fine", "fraud"], None, "fraud"),
         (["fine", "fine", "fraud"], "fine", "fine"),
     ],
@@ -189,4 +191,4 @@ def test_the_shipped_pipelines_and_the_manuals_example_are_valid(tmp_path):
     root = Path(__file__).parent.parent
     (tmp_path / "example.yaml").write_text((root / "docs/pipeline.md").read_text().split("```")[1].removeprefix("yaml"))
     for path in [tmp_path / "example.yaml", *root.glob("pipelines/*.yaml")]:
-        assert load_pipeline(path).features.text
+        assert load_pipeline(path).features.columns

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -170,13 +170,17 @@ class Inputs:
         return self.strings(as_array([value], name), field)[0].as_buffer()
 
     def _one_time(self, value: Any, name: str) -> float:
-        if self.time_format is None:
-            if type(value) is str and _ISO_TIME.fullmatch(value):
-                with suppress(ValueError):
-                    value = datetime.fromisoformat(value)
+        with suppress(ValueError):
+            if self.time_format is not None:
+                if type(value) in (str, int):
+                    value = datetime.strptime(str(value), self.time_format)
+            elif type(value) is str and _ISO_TIME.fullmatch(value):
+                value = datetime.fromisoformat(value)
             elif type(value) in (int, float) and EPOCH_SECONDS[0] <= value < EPOCH_SECONDS[1]:
                 return float(value)
-        if type(value) is datetime:
+        if type(value) is date:
+            value = datetime(value.year, value.month, value.day)
+        if isinstance(value, datetime) and value == value:  # not pandas.NaT
             return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
         return math.nan if value is None else float(self._seconds(as_array([value], name), name)[0])
 

@@ -11,7 +11,7 @@ from embedforest.features.rows import Inputs, rows_of
 from embedforest.features.text import mix, tokenise
 from embedforest.spec import Pipeline
 from embedforest.stages.parts import field_name, table_of
-from embedforest.tables.columns import as_numbers, as_seconds, as_strings, utf8
+from embedforest.tables.columns import as_names, as_numbers, as_seconds, as_strings
 
 MAX_GRADE = 30
 _NO_LABEL = ["", "nan", "null", "#n/a", "<na>"]
@@ -36,7 +36,7 @@ def _labels(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
     """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
     data = pipeline.data
     if pipeline.task in ("binary", "multiclass") and data.impressions is None:
-        words = pc.utf8_trim_whitespace(utf8(as_strings(table[data.label], data.label), data.label))
+        words = as_names(table[data.label], data.label)
         absent = _NO_LABEL + ["na", "n/a", "?"] * (pipeline.task == "binary")
         return words, ~pc.is_in(pc.ascii_lower(words), pa.array(absent, words.type)).to_numpy(zero_copy_only=False)
     labels = as_numbers(table[data.label], data.label)
@@ -80,6 +80,6 @@ def canonical_rows(pipeline: Pipeline, inputs: Inputs, table: pa.Table, rng: np.
             "row": row_hashes,
             "group": groups,
             "time": times,
-            **({"segment": utf8(as_strings(table[data.segment], data.segment), data.segment)} if data.segment else {}),
+            **({"segment": as_names(table[data.segment], data.segment)} if data.segment else {}),
         }
     )

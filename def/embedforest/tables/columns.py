@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from embedforest.errors import InputError
 from embedforest.tables.limits import MAX_LIST_ITEMS, MAX_VALUE_BYTES
 from embedforest.tables.names import match_columns, require_columns  # noqa: F401
-from embedforest.tables.spellings import parse_list, parse_numbers, parse_times
+from embedforest.tables.spellings import parse_list, parse_numbers, parse_times, plain_id
 
 ITEM_SEPARATOR = "\x1f"
 LARGEST_EXACT_FLOAT = 2**53
@@ -105,6 +105,13 @@ def as_strings(column: Column, name: str, *, lists: bool = False) -> pa.Array:
         items = [parse_list(text) for text in distinct.dictionary.to_pylist()]
         return as_strings(pa.array(items, pa.large_list(pa.large_string())), name, lists=True).take(distinct.indices)
     return _within_limit(_joined(array, name) if lists and is_list(array.type) else _strings(array, name), name)
+
+
+def as_names(column: Column, name: str) -> pa.Array:
+    """`as_strings` for a column of few values that are shown and compared as text, each in its plain spelling."""
+    distinct = as_strings(column, name).dictionary_encode()
+    names = [plain_id(text) for text in utf8(distinct.dictionary, name).to_pylist()]
+    return pa.array(names, _LARGE_STRING).take(distinct.indices)
 
 
 def _within_limit(strings: pa.Array, name: str) -> pa.Array:

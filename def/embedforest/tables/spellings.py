@@ -1,6 +1,7 @@
 """Numbers, times and lists that are written as text. A spelling with two meanings is refused, never guessed."""
 
 import re
+import unicodedata
 from contextlib import suppress
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ DATE = rf"^(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?/\d\d?/
 _ISO_TYPES = [pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC")]
 _DAYS = ("%Y/%m/%d", "%Y-%m-%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y")
 _FORMATS = [day + clock for day in _DAYS for clock in ("", " %H:%M:%S", " %H:%M", "T%H:%M:%S")]
+_BOOLEANS, _WHOLE = ("True", "TRUE", "False", "FALSE"), re.compile(r"^(-?\d+)\.0+$")
 _ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s,]+)""")
 
 
@@ -81,6 +83,12 @@ def parse_times(strings: pa.Array, name: str, time_format: str | None) -> pa.Arr
         "a for a letter). Write times in ISO 8601, as 2024-01-31 18:30:00, or train with a data.time_format such as "
         "'%d/%m/%Y' or '%m/%d/%Y %H:%M'."
     )
+
+
+def plain_id(text: str) -> str:
+    """One spelling for a label or a segment's name, whichever program wrote it: 7 for 7.0, and true for True."""
+    text = text.strip() if text.isascii() else unicodedata.normalize("NFKC", text).strip()
+    return text.lower() if text in _BOOLEANS else _WHOLE.sub(r"\1", text) if "." in text else text
 
 
 def parse_list(text: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Users' labels, in whatever spelling, to a `Target` and its encoded labels."""
 
 import re
-import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.errors import InputError
+from embedforest.tables.spellings import plain_id
 from embedforest.tasks.target import Target, Task
 
 MAX_CLASSES = 256
@@ -18,7 +18,7 @@ _NEGATIVE = re.compile(r"(no|not|non)[\W_]|neg(ative)?$")
 
 def _meaning(label: str, task: Task = "binary") -> str:
     """One spelling for a label's forms, such as 1 and 1.0, or "Fraud" and "fraud"; if binary, also True and "yes"."""
-    word = re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", label).strip())
+    word = plain_id(label)
     if task == "binary":
         return _SPELLINGS.get(word.casefold(), word.casefold())
     return word.casefold() if len(word) > 1 else word  # the letters a and A may be two classes
@@ -43,7 +43,7 @@ def class_target(task: Task, counts: Counter[str], positive: str | None, column:
     spelling: dict[str, str] = {}
     rows: Counter[str] = Counter()
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        rows[spelling.setdefault(_meaning(label, task), re.sub(r"^(-?\d+)\.0+$", r"\1", label))] += counts[label]
+        rows[spelling.setdefault(_meaning(label, task), label)] += counts[label]
     if len(rows) < 2:
         raise InputError(f"Label column {column!r} has only one class, so there is nothing to learn.")
     if task == "multiclass":
