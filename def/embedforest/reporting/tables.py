@@ -30,6 +30,18 @@ def model_rows(report: Mapping[str, Any]) -> list[Row]:
     return rows
 
 
+def latency_rows(report: Mapping[str, Any]) -> list[Row]:
+    return [{"model": name, "trees": model["trees"]} | model["latency"] for name, model in report["models"].items()]
+
+
+def stage_rows(report: Mapping[str, Any]) -> list[Row]:
+    return [
+        {"stage": stage, "seconds": seconds}
+        | {f"{process}_peak_mb": round(peak / 1e6) for process, peak in report["peak_bytes"][stage].items()}
+        for stage, seconds in report["seconds"].items()
+    ]
+
+
 def _cell(title: str, value: Any) -> str:
     if not isinstance(value, float):
         return str(value)

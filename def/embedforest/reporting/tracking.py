@@ -1,27 +1,26 @@
-"""One MLflow run for each training. Only the driver talks to MLflow."""
+"""What every kind of MLflow run needs: an experiment, metrics, tables, the model and a link."""
 
-import os
+import re
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from embedforest.errors import InputError
-from embedforest.reporting.progress import say
-from embedforest.reporting.tables import Row, model_rows
+from embedforest.redaction import redacted
+from embedforest.reporting.lineage import PACKAGE
+from embedforest.reporting.tables import Row
 from embedforest.serving.model import Model
-from embedforest.serving.registry import MODEL_ARTIFACT, quiet_mlflow
+from embedforest.serving.registry import MODEL_ARTIFACT, asking_mlflow, quiet_mlflow
 from embedforest.serving.saved import save_model
 
 SCORING_PACKAGES = ("fsspec", "numba", "numpy", "pyarrow")
-MAX_CURVE_POINTS = 250
-PACKAGE = Path(__file__).parent.parent
+MAX_PARAMETER_LENGTH = 6_000
+Point = tuple[str, float, int]  # a metric's name, its value and its step
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -32,47 +31,53 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
+def points_of(figures: Mapping[str, Any], step: int = 0) -> list[Point]:
+    """The numbers in a tree of figures, under names that MLflow takes."""
+    numbers = ((key, value) for key, value in flattened(figures) if isinstance(value, int | float))
+    return [(re.sub(r"[^\w.\- ]|(?<=\.)\.", "_", key)[:250], value, step) for key, value in numbers]
+
+
+def now_ms() -> int:
+    return int(time.time() * 1_000)
+
+
+def experiment_id(client: Any, name: str) -> str:
+    """Without its kind, the dashboard would open a new experiment on the page for language models' traces."""
+    found = client.get_experiment_by_name(name)
+    kind = {"mlflow.experimentKind": "custom_model_development"}
+    return str(found.experiment_id if found else client.create_experiment(name, tags=kind))
+
+
 @contextmanager
 def mlflow_run(experiment: str, name: str | None = None) -> Iterator[Any]:
     """MLflow, inside a new run. The run is nested if the caller already has one."""
-    mlflow = quiet_mlflow()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
-    try:
-        client = mlflow.MlflowClient()
-        found = client.get_experiment_by_name(experiment)
-        number = found.experiment_id if found else client.create_experiment(experiment)
+    with asking_mlflow("log the run") as mlflow:
+        number = experiment_id(mlflow.MlflowClient(), experiment)
         with mlflow.start_run(experiment_id=number, run_name=name, nested=mlflow.active_run() is not None):
             yield mlflow
-    except mlflow.MlflowException as error:
-        raise InputError(f"MLflow failed: {error.message.rstrip('.')}. Check MLFLOW_TRACKING_URI.") from None
 
 
-def log_table(mlflow: Any, rows: Sequence[Row], file: str) -> None:
-    mlflow.log_table({title: [row.get(title) for row in rows] for title in rows[0]}, file)
+def log_points(client: Any, run_id: str, points: Iterable[Point]) -> None:
+    metric, now = quiet_mlflow().entities.Metric, now_ms()
+    client.log_batch(run_id, [metric(key, value, now, step) for key, value, step in points])
 
 
-def log_training(settings: Mapping[str, Any], report: Mapping[str, Any], model: Model) -> dict[str, str]:
-    """Parameters, metrics, learning curves, tables and the served model. Returns the run's id and the model's URI."""
-    with mlflow_run(settings["name"]) as mlflow:
-        run_id, now = mlflow.active_run().info.run_id, int(time.time() * 1_000)
-        mlflow.log_params({key: str(value)[:6_000] for key, value in flattened(settings)})
-        mlflow.set_tag("served", report["served"])
-        figures = {"rows": report["rows"], "seconds": report["seconds"]} | {
-            name: {key: value for key, value in entry.items() if key != "segments"}
-            for name, entry in report["models"].items()
-        }
-        points = [(key, value, 0) for key, value in flattened(figures) if isinstance(value, int | float)]
-        for name, curve in report["curves"].items():
-            steps = np.unique(np.linspace(0, len(curve) - 1, MAX_CURVE_POINTS).astype(int)).tolist()
-            points += [(f"curve.{name}", curve[step], step) for step in steps]
-        metrics = [mlflow.entities.Metric(key, value, now, step) for key, value, step in points]
-        mlflow.MlflowClient().log_batch(run_id, metrics)
-        log_table(mlflow, model_rows(report), "models.json")
-        log_table(mlflow, report["loss_by_trees"], "loss_by_trees.json")
-        mlflow.log_dict(dict(report), "report.json")
-        logged = {"run_id": run_id, "model_uri": log_model(mlflow, model)}
-    say(f"MLflow: experiment {settings['name']!r}, run {run_id}, model {logged['model_uri']}")
-    return logged
+def log_settings(client: Any, run_id: str, settings: Mapping[str, Any]) -> None:
+    param = quiet_mlflow().entities.Param
+    texts = {key: redacted(str(value))[:MAX_PARAMETER_LENGTH] for key, value in flattened(settings)}
+    client.log_batch(run_id, params=[param(key, text) for key, text in texts.items()])
+
+
+def log_table(client: Any, run_id: str, rows: Sequence[Row], file: str) -> None:
+    titles = dict.fromkeys(title for row in rows for title in row)
+    if titles:
+        client.log_table(run_id, {title: [row.get(title) for row in rows] for title in titles}, file)
+
+
+def server_url() -> str | None:
+    """The tracking server's address without its credentials, or None for a database."""
+    uri = quiet_mlflow().get_tracking_uri()
+    return redacted(uri).rstrip("/") if uri.startswith(("http://", "https://")) else None
 
 
 def log_model(mlflow: Any, model: Model) -> str:

@@ -23,4 +23,4 @@ def benchmark_model(location: str, source: str, rows: int) -> None:
         mlflow.log_params({"model": location, "data": source, "rows": table.num_rows, "machine": platform.machine()})
         for threads, result in zip(counts, results, strict=True):
             mlflow.log_metrics(result, step=threads)
-        log_table(mlflow, results, "latency.json")
+        log_table(mlflow.MlflowClient(), mlflow.active_run().info.run_id, results, "latency.json")

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from embedforest import storage
-from embedforest.features.rows import Inputs
 from embedforest.reporting.progress import say
+from embedforest.reporting.results import log_training
 from embedforest.reporting.tables import print_report
-from embedforest.reporting.tracking import log_training
+from embedforest.reporting.tracker import tracked
+from embedforest.serving.model import Model
 from embedforest.serving.saved import save_model
 from embedforest.spec import load_pipeline
 from embedforest.stages.checks import check_pipeline
@@ -20,8 +23,8 @@ from embedforest.stages.fit_features import fit_features
 from embedforest.stages.forest import train_forest
 from embedforest.stages.network import train_network
 from embedforest.stages.prepare import prepare, target_of
-from embedforest.stages.run import Run, open_run
-from embedforest.tables.sources import SourceFile, first_rows
+from embedforest.stages.run import Run, Stage, open_run
+from embedforest.tables.sources import first_rows
 from embedforest.tasks.metrics import LOSS_NAMES
 
 LATENCY_ROWS = 2_048
@@ -36,18 +39,24 @@ def train(
     """
     checked, files, inputs = check_pipeline(load_pipeline(pipeline, overrides))
     folder = storage.absolute(out)
-    sample = first_rows(files["train"], inputs.columns, LATENCY_ROWS)
-    with open_run(checked, folder) as run:
-        trained = _train_stages(run, inputs, files)
-        model, results = run.step("evaluate", partial(evaluate, run, trained, sample))
-        report = _report(run, trained, model.classes, results)
-        run.step("save", lambda _: save_model(model, f"{folder}/model"))
-        storage.write_json(f"{folder}/report.json", report)
-        print_report(report)
-        say(f"Saved {folder}/model and {folder}/report.json")
-        report["mlflow"] = log_training(checked.model_dump(mode="json"), report, model)
+    with open_run(checked, folder) as run, tracked(checked, folder, files, os.path.basename(folder)) as tracker:
+        run.on_point = tracker.point
+        trained = train_stages(run, prepare(run, inputs, files))
+        model, report = conclude(run, trained, first_rows(files["train"], inputs.columns, LATENCY_ROWS))
+        report["mlflow"] = log_training(tracker, report, model)
         storage.write_json(f"{folder}/report.json", report)
     return report
+
+
+def conclude(run: Run, trained: Trained, sample: pa.Table) -> tuple[Model, dict[str, Any]]:
+    """Choose the served model, and save it and its report in the run's folder. Latency is timed on `sample`."""
+    model, results = run.step("evaluate", partial(evaluate, run, trained, sample))
+    report = _report(run, trained, model.classes, results)
+    run.step("save", lambda _: save_model(model, f"{run.out}/model"))
+    storage.write_json(f"{run.out}/report.json", report)
+    print_report(report)
+    say(f"Saved {run.out}/model and {run.out}/report.json")
+    return model, report
 
 
 def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, Any]) -> dict[str, Any]:
@@ -71,8 +80,7 @@ def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, A
     }
 
 
-def _train_stages(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]]) -> Trained:
-    prepared = prepare(run, inputs, files)
+def train_stages(run: Run, prepared: Stage) -> Trained:
     say("Rows: " + ", ".join(f"{count:,} {split}" for split, count in prepared.manifest["rows"].items()))
     if unlabelled := prepared.manifest["rows_without_label"]:
         say(f"Left out {unlabelled:,} rows without a label.")

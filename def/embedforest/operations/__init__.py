@@ -1,0 +1,1 @@
+"""Job submission, scheduled retraining, promotion and the dashboard."""
