@@ -1,0 +1,101 @@
+"""What each column of the stacking vector is, and which input columns it came from."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from embedforest.features import overlap
+from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding
+from embedforest.features.featuriser import Featuriser
+from embedforest.features.quantising import LEVELS
+from embedforest.features.rows import TIME_PARTS
+from embedforest.serving.model import Model
+
+# Sources that mix many input columns, in other shares for each row. They count from the end of the input columns.
+MIXTURES = LINEAR, HEAD, NUMBERS = range(-3, 0)
+
+
+class StackColumn(NamedTuple):
+    name: str
+    sources: tuple[int, ...]  # which share it equally: places in the model's `columns`, or MIXTURES
+
+
+def quoted(name: str) -> str:
+    """A name as it can stand in one line of a terminal or of the dump: bare if it is a plain word."""
+    return name if name.isidentifier() and name.isprintable() else repr(name)
+
+
+class StackColumns:
+    def __init__(self, model: Model) -> None:
+        self.model, inputs = model, model.featuriser.inputs
+        self.inputs = model.columns
+        place = {name: number for number, name in enumerate(self.inputs)}
+        numbers = inputs.numeric + [name for name in inputs.timestamp for _ in TIME_PARTS]
+        parts = [f"{part}({quoted(name)})" for name in inputs.timestamp for part in TIME_PARTS]
+        names = [*map(quoted, inputs.fields + inputs.numeric), *parts]
+        # Fields, then numbers: what the featuriser calls atoms.
+        self.atoms = [StackColumn(name, (place[of],)) for name, of in zip(names, inputs.fields + numbers, strict=True)]
+        self.columns = list(self._plain(model.featuriser))
+        if model.embedding is not None:
+            self.columns += self._embedded(model.embedding)
+        links = [
+            (source, number, 1 / len(column.sources))
+            for number, column in enumerate(self.columns)
+            for source in column.sources
+        ]
+        # Each link of a stack column to a source, ordered by source.
+        self.link_sources, self.link_columns, self.link_shares = map(np.array, zip(*sorted(links), strict=True))
+
+    def _made(self, function: str, *of: StackColumn) -> StackColumn:
+        sources = dict.fromkeys(source for each in of for source in each.sources)
+        return StackColumn(f"{function}({', '.join(each.name for each in of)})", tuple(sources))
+
+    def _plain(self, featuriser: Featuriser) -> Iterator[StackColumn]:
+        atoms, inputs = self.atoms, featuriser.inputs
+        yield from atoms[len(inputs.fields) :]
+        for category, rank in featuriser.one_hots:
+            yield self._made(f"is_commonest_{rank}" if rank else "is_rare", atoms[inputs.n_bags + category])
+        if featuriser.with_overlap:
+            yield from (self._made(length, bag) for bag in atoms[: inputs.n_bags] for length in overlap.LENGTHS)
+            for short, long in featuriser.pairs:
+                yield from (self._made(each.replace(" ", "_"), atoms[short], atoms[long]) for each in overlap.MEASURES)
+        width = featuriser.counts.shape[2]
+        terms = ["count", "rate"] if width == 2 else ["count", *(f"rate_{k}" for k in range(1, width))]
+        for family in featuriser.families:
+            yield from (self._made(term, *(atoms[atom] for atom in family if atom >= 0)) for term in terms[:width])
+        yield from self._scores("linear_score", LINEAR, featuriser.n_linear)
+
+    def _scores(self, name: str, mixture: int, size: int) -> list[StackColumn]:
+        suffixes = [f"[{quoted(each)}]" for each in self.model.classes] if size > 1 else [""] * size
+        return [StackColumn(f"{name}(){suffix}", (mixture,)) for suffix in suffixes]
+
+    def embeddings(self, layer: Embedding) -> list[StackColumn]:
+        n_bags = self.model.featuriser.inputs.n_bags
+        fields = self.atoms[:n_bags] + [self.atoms[n_bags + column] for column in layer.id_columns]
+        return fields + [StackColumn("numbers()", (NUMBERS,))] * (len(layer.bias) - len(fields))
+
+    def _embedded(self, layer: Embedding) -> Iterator[StackColumn]:
+        embeddings = self.embeddings(layer)
+        for each in embeddings:
+            yield from (self._made(f"embedding_{unit}", each) for unit in range(layer.bias.shape[1]))
+        yield from (self._made("dot", embeddings[first], embeddings[second]) for first, second in layer.dot_pairs)
+        yield from self._scores("head", HEAD, len(layer.head_bias))
+
+    def to_inputs(self, values: np.ndarray) -> np.ndarray:
+        """Sum (..., the first so many stack columns) to (..., input columns), leaving out what is due to MIXTURES."""
+        links = (self.link_sources >= 0) & (self.link_columns < values.shape[-1])
+        sources, firsts = np.unique(self.link_sources[links], return_index=True)
+        sums = np.zeros((*values.shape[:-1], len(self.inputs)))
+        sums[..., sources] = np.add.reduceat(
+            values[..., self.link_columns[links]] * self.link_shares[links], firsts, -1
+        )
+        return sums
+
+    def cut_values(self, columns: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """Thresholds on codes as the largest value that goes left, in each column's own units."""
+        featuriser, (origin, steps) = self.model.featuriser, self.model.embedding_scale
+        codes = np.arange(LEVELS, dtype=np.float32)
+        embedded = np.where(codes < EMBEDDING_LEVELS - 1, origin[:, None] + codes / steps[:, None], np.inf)
+        cuts = np.concatenate([featuriser.free_cuts, featuriser.label_cuts, embedded], dtype=np.float32)
+        return np.where(thresholds < 0, -np.inf, cuts[columns, thresholds.clip(0, LEVELS - 1).astype(np.intp)])
