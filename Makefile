@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test soak lint
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+soak: install
+	$(BIN)/pytest soak --verbose --durations=0 --timeout=1800
 
 lint: install
 	$(BIN)/ruff check .

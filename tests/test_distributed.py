@@ -125,6 +125,57 @@ def test_early_stopping_is_global_when_one_workers_labels_are_flipped(in_gang, e
     assert 0 < forest.n_trees == np.argmin(curve) < 100
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_workers_with_opposite_label_rates_and_a_constant_column_predict_a_half(in_gang, engine):
+    labels, constant = np.arange(1_000) % 10 == 0, np.zeros((1_000, 3))
+    jobs = [forest_job(engine, "binary", (constant, y), (constant, y)) for y in (labels, ~labels)]
+    (forest, curve), _ = in_gang(partial(_fit_own, jobs))
+    assert forest.predict_codes(np.zeros((1, 3), np.uint8)) == pytest.approx(0, abs=1e-6)
+    assert curve == pytest.approx([np.log(2)] * len(curve))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_root_counts_every_workers_rows(in_gang, engine):
+    jobs = [forest_job(engine, "regression", *(sample("regression", n, k) for k in (0, 1))) for n in (700, 300)]
+    (forest, _), _ = in_gang(partial(_fit_own, jobs))
+    assert forest.nodes.cover[0] == pytest.approx(1_000)
+
+
+def one_hot_job(seed, params):
+    """Column 0 is a number, and columns 1 to 4 and 5 to 8 are two categories."""
+    rng = np.random.default_rng(seed)
+    number, ids = rng.integers(256, size=(4_000, 1)), rng.integers(5, size=(4_000, 2))
+    codes = np.hstack([number, ids[:, :1] == np.arange(4), ids[:, 1:] == np.arange(4)])
+    labels = rng.logistic(size=4_000) < number[:, 0] / 128 - 1 + 2 * (ids[:, 0] == 1) * (ids[:, 1] == 2) - (
+        ids[:, 1] == 0
+    )
+    job = forest_job("lightgbm", "binary", (codes[:3_000], labels[:3_000]), (codes[3_000:], labels[3_000:]), params)
+    groups = [np.arange(1, 5), np.arange(5, 9)]
+    return replace(job, levels=np.array([255] + [2] * 8), one_hots=groups, has_fields=False, rounds=60)
+
+
+def test_bundling_one_hot_columns_changes_no_tree_and_goss_costs_little(in_gang):
+    def curve(**params):
+        return in_gang(partial(_fit_own, [one_hot_job(rank, params | {"feature_fraction": 1}) for rank in (0, 1)]))[0][
+            1
+        ]
+
+    plain, goss = curve(enable_bundle=False), curve(data_sample_strategy="goss")
+    assert curve(enable_bundle=True) == pytest.approx(plain, rel=1e-5)
+    assert goss != plain
+    assert min(goss) == pytest.approx(min(plain), rel=0.01)
+
+
+def test_lightgbm_bundles_each_category_by_itself(tmp_path):
+    import lightgbm
+
+    from embedforest.forests.lightgbm_engine import BINNING, _reference_rows
+
+    params = BINNING | {"enable_bundle": True, "is_enable_sparse": False, "verbosity": -1}
+    lightgbm.Dataset(_reference_rows(one_hot_job(0, {})), params=params).construct()._dump_text(tmp_path / "bins")
+    assert "num_groups: 3\n" in (tmp_path / "bins").read_text()
+
+
 @pytest.mark.parametrize(("engine", "params"), [("lightgbm", {"max_leaves": 2}), ("xgboost", {"max_depth": 1})])
 def test_an_engines_own_parameters_are_passed_through(engine, params):
     forest, _ = fit_forest(
@@ -194,6 +245,37 @@ def test_two_network_workers_reach_one_workers_weights(in_gang, clicks):
     first, second = in_gang(partial(_take_steps, clicks[0], free_port()))
     assert np.array_equal(first, second)
     assert np.abs(first - _take_steps(clicks[0], 0, Gang())).max() < 1e-4
+
+
+def test_a_step_as_on_a_gpu_never_reads_a_tensor_and_stays_near_float32(clicks):
+    import torch
+    from torch.overrides import TorchFunctionMode
+
+    from embedforest.network.batches import Batcher
+    from embedforest.network.deep_crossing import DeepCrossing
+    from embedforest.network.optimiser import Stepper
+
+    called, (job, _) = set(), network_job(clicks[0])
+    batches = list(Batcher(job.layout, False).once(job.train[0](), 256))[:8]
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    def loss_after(as_on_a_gpu):
+        torch.manual_seed(0)
+        stepper = Stepper(DeepCrossing(job.settings, job.layout, job.featuriser), job.settings, "binary", 1, 1.0)
+        stepper.bf16 = stepper.ahead = as_on_a_gpu
+        with Recording():
+            assert len(list(stepper.steps(batches))) == len(batches)
+        return stepper.losses(batches[0])[0].tolist()
+
+    low, full = loss_after(True), loss_after(False)
+    assert low != full
+    assert low == pytest.approx(full, rel=0.01)
+    assert "embedding_bag" in called
+    assert not called & {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "__bool__", "__float__", "__int__"}
 
 
 def test_the_served_kernels_equal_the_torch_network(clicks):

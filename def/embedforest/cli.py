@@ -19,6 +19,8 @@ app = typer.Typer(
 ModelLocation = Annotated[str, Argument(metavar="MODEL", help="A model folder, s3:// URL or models:/name@alias.")]
 Source = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or glob, local or s3://.")]
 Workers = Annotated[int, Option(min=1, help="More than one runs on Ray.")]
+PipelineFile = Annotated[str, Argument(help="The pipeline file.")]
+Overrides = Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")]
 DEMO_ROWS = 60_000
 
 
@@ -54,14 +56,36 @@ def init(
 
 @app.command()
 def train(
-    pipeline: Annotated[str, Argument(help="The pipeline file.")],
+    pipeline: PipelineFile,
     out: Annotated[str, Option(help="The run's folder, local or s3://. Finished stages in it are reused.")],
-    overrides: Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Train a model, leaving OUT/model, OUT/report.json and an MLflow run."""
     import embedforest
 
     embedforest.train(pipeline, out, overrides or ())
+
+
+@app.command()
+def plan(
+    pipeline: PipelineFile,
+    overrides: Overrides = None,
+    memory_gb: Annotated[float | None, Option(min=0.1, help="Each worker's memory; by default this machine's.")] = None,
+) -> None:
+    """Estimate each stage's storage, memory and workers from the input's metadata."""
+    from embedforest.spec import load_pipeline
+    from embedforest.stages.plan import plan_pipeline, print_plan
+
+    print_plan(plan_pipeline(load_pipeline(pipeline, overrides or ()), memory_gb))
+
+
+@app.command()
+def clean(out: Annotated[str, Argument(help="The run's folder, local or s3://.")]) -> None:
+    """Remove a run's intermediate data. Its model and reports stay."""
+    from embedforest.stages.clean import clean as remove_stages
+    from embedforest.storage import absolute
+
+    print(f"Freed {remove_stages(absolute(out)) / 1e6:,.1f} MB in {out}")
 
 
 @app.command()

@@ -27,13 +27,12 @@ class _Steps:
         if name != self.name:
             if self.done:
                 self.finish(self.reported)
-                self.started = self.reported
-            self.name = name
+            self.name, self.started = name, self.reported
         self.done, self.reported = done, now
         rate = done / max(now - self.started, 1e-6)
         pace = f"{rate:,.0f} rows/s, {(total - done) / max(rate, 1e-6):,.0f} s left"
         self.bars.update(self.task, description=name, completed=done, total=total, pace=pace)
-        if not console.is_terminal and now - self.printed >= LINE_SECONDS:
+        if done and not console.is_terminal and now - self.printed >= LINE_SECONDS:
             say(f"{name}: {done / max(total, 1):.0%}, {pace}")
             self.printed = now
 

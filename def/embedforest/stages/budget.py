@@ -7,7 +7,8 @@ import numpy as np
 
 from embedforest import spec
 from embedforest.errors import InputError
-from embedforest.forests.boosting import Footprint, default_shape, engine_module
+from embedforest.forests.boosting import default_shape, engine_module
+from embedforest.forests.random.engine import random_footprint
 from embedforest.stages.parts import MAX_STOPPING_ROWS
 
 GB = 1e9
@@ -15,13 +16,20 @@ PROCESS_BYTES = 0.45 * GB  # a worker with its libraries loaded
 ROW_BYTES, OUTPUT_BYTES = 40, 40  # labels, weights and row lists; then scores and gradients, for each output
 PART_COPIES = 4  # of the part being read
 CACHED_PAGES = 4  # that XGBoost holds of external memory
-RANDOM_HISTOGRAM_BYTES = 0.1 * GB
 MAX_LIGHTGBM_ROWS = 2**31 - 1  # over all workers
 
 
 class Fit(NamedTuple):
     rows: int  # how many of the rows to train on
     external: bool
+
+
+class Costs(NamedTuple):
+    """A worker's bytes."""
+
+    fixed: float  # whatever its rows, histograms included
+    row: float
+    histograms: float
 
 
 @dataclass(frozen=True)
@@ -36,25 +44,26 @@ class ForestSize:
     levels: np.ndarray
     n_outputs: int
 
-    def _costs(self, external: bool) -> tuple[float, float]:
-        """A worker's bytes whatever its rows, and for each of them."""
-        codes, histograms = Footprint(len(self.levels), RANDOM_HISTOGRAM_BYTES)
-        if self.engine != "random":
+    def costs(self, external: bool) -> Costs:
+        if self.engine == "random":
+            codes, histograms = random_footprint(self.settings.random, self.rows, len(self.levels), self.n_outputs)
+        else:
             shape, params = default_shape(self.rows, len(self.levels), True), getattr(self.settings, self.engine)
             codes, histograms = engine_module(self.engine).footprint(params, shape, self.levels)
         reading = self.part_rows * (PART_COPIES * len(self.levels) + CACHED_PAGES * codes * external)
-        return PROCESS_BYTES + reading + histograms, codes * (not external) + ROW_BYTES + OUTPUT_BYTES * self.n_outputs
+        row = codes * (not external) + ROW_BYTES + OUTPUT_BYTES * self.n_outputs
+        return Costs(PROCESS_BYTES + reading + histograms, row, histograms)
 
     def _held_rows(self, rows: int) -> int:
         return rows + min(self.valid_rows, MAX_STOPPING_ROWS)
 
     def worker_bytes(self, fit: Fit) -> float:
-        fixed, each = self._costs(fit.external)
+        fixed, each, _ = self.costs(fit.external)
         return fixed + each * self._held_rows(fit.rows) / self.settings.workers
 
     def workers_needed(self, budget: float) -> int | None:
         """To hold every row in memory; None if the histograms alone don't fit."""
-        fixed, each = self._costs(False)
+        fixed, each, _ = self.costs(False)
         return int(np.ceil(each * self._held_rows(self.rows) / (budget - fixed))) if budget > fixed else None
 
     def fit(self, available: float) -> Fit:
@@ -68,7 +77,7 @@ class ForestSize:
             return whole  # the rows lie in the GPUs' memory, of which nothing is known here
         if self.engine == "xgboost" and self.worker_bytes(streamed) <= budget:
             return streamed
-        fixed, each = self._costs(False)
+        fixed, each, _ = self.costs(False)
         room = min(int((budget - fixed) / each * settings.workers) - self._held_rows(0), most)
         if self.engine != "xgboost" and settings.memory_gb and room >= max(self.rows // 1_000, 1_000):
             return Fit(room, False)

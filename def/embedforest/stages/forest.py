@@ -116,33 +116,37 @@ def _within_memory(run: Run, engine: str, n_outputs: int, name: str, trees: _Tre
     return trees._replace(train=share(trees.train, 0, 1, fit.rows), external=fit.external)
 
 
-def has_plain_trees(settings: spec.Forest, engine: str) -> bool:
+def has_stack_trees(settings: spec.Forest, engine: str, plain_columns: int) -> bool:
+    return engine != "random" or settings.random.embeddings or not plain_columns
+
+
+def has_plain_trees(settings: spec.Forest, engine: str, plain_columns: int) -> bool:
     """In the paper's recipe they serve only as the ablation, which one engine gives."""
-    only_plain = engine == "random" and not settings.random.embeddings
-    return settings.rows == "held_out" or engine == settings.engine[0] or only_plain
+    wanted = settings.rows == "held_out" or engine == settings.engine[0]
+    return bool(plain_columns) and (wanted or not has_stack_trees(settings, engine, plain_columns))
 
 
 def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featurised: Stage, embedded: Stage) -> Stage:
-    pipeline, settings = run.pipeline, run.pipeline.forest
+    pipeline, settings, plain = run.pipeline, run.pipeline.forest, outline_of(features).levels
 
     def stopping(stage: Stage) -> list[Part]:
         return share(parts_of(stage, "valid"), 0, 1, MAX_STOPPING_ROWS)
 
     def work(folder: str, report: Report) -> Manifest:
-        plain, sets = outline_of(features).levels, {}
-        if len(plain) and has_plain_trees(settings, engine):
+        sets = {}
+        if has_plain_trees(settings, engine, len(plain)):
             sets[PLAIN] = _Trees(parts_of(featurised, "fit", "held_out"), stopping(featurised), "linear", 0, plain)
         levels = np.append(plain, np.full(scale_of(embedded).shape[1], EMBEDDING_LEVELS))
         hidden = hidden_columns(pipeline, features)
-        if engine != "random" or settings.random.embeddings or not sets:
+        if has_stack_trees(settings, engine, len(plain)):
             sets[STACK] = _Trees(parts_of(embedded, "train"), stopping(embedded), "offset", hidden, levels)
         n_outputs = target_of(prepared).n_outputs
         sets = {name: _within_memory(run, engine, n_outputs, name, trees) for name, trees in sets.items()}
         train = partial(_train, pipeline, engine, prepared, features, sets, folder)
         return run.gang(train, settings.workers, report, gpu=engine == "xgboost" and settings.xgboost_on_gpu)
 
-    keyed = settings.model_dump(include={"patience", "memory_gb", engine})
-    return run.stage(engine, [embedded, keyed, settings.rounds_of(engine), has_plain_trees(settings, engine)], work)
+    keyed = settings.model_dump(include={"patience", "memory_gb", engine}) | {"rounds": settings.rounds_of(engine)}
+    return run.stage(engine, [embedded, keyed, has_plain_trees(settings, engine, len(plain))], work)
 
 
 def forests_of(stage: Stage) -> dict[str, Forest]:

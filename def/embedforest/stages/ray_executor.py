@@ -49,6 +49,10 @@ def _for_workers(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
     return partial(_with_store, {name: os.environ[name] for name in STORE_VARIABLES if name in os.environ}, function)
 
 
+def _run_task(pickled: bytes, job: Any) -> Any:
+    return pickle.loads(pickled)(job)
+
+
 @contextmanager
 def _explaining() -> Iterator[None]:
     import ray
@@ -116,7 +120,7 @@ class RayExecutor(Executor):
         if len(jobs) == 1 and not self.on_cluster:
             yield function(jobs[0])
             return
-        task: Any = ray.remote(lambda pickled, job: pickle.loads(pickled)(job)).options(retry_exceptions=[OSError])
+        task: Any = ray.remote(_run_task).options(retry_exceptions=[OSError])
         # Ray's own arrays are read-only, which kernels would compile anew for.
         shared, running = ray.put(pickle.dumps(_for_workers(function))), set[Any]()
 

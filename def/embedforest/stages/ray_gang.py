@@ -82,7 +82,9 @@ def _run_worker(config: dict[str, Any]) -> None:
     threading.Thread(target=end_with_hub, daemon=True).start()
     size, host = context.get_world_size(), ray.util.get_node_ip_address()
     try:
-        result = pickle.loads(config["function"])(Gang(rank, size, host, config["threads"], gather, report, point))
+        function = pickle.loads(config["function"])
+        report("workers started", 0, 1)  # so that rates leave the start-up out
+        result = function(Gang(rank, size, host, config["threads"], gather, report, point))
     except Exception as error:
         logging.getLogger(__name__).exception("Worker %d failed", rank)
         ray.get(hub.post.remote("error", explained(error)))

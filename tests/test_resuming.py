@@ -1,0 +1,229 @@
+"""Locks, retries, checkpoints, the shuffle and memory budgets, without Ray. `soak/` kills real workers."""
+
+import errno
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from conftest import command
+from test_distributed import ENGINES, forest_job, sample
+
+import embedforest
+from embedforest import InputError, RunError, spec, storage
+from embedforest.forests import boosting
+from embedforest.gang import Gang
+from embedforest.stages import executor, lock, shuffle
+from embedforest.stages import run as runs
+from embedforest.stages.budget import GB, ForestSize
+from embedforest.stages.clean import clean
+from embedforest.stages.count_keys import most_frequent
+from embedforest.stages.plan import plan_pipeline
+
+PIPELINE = spec.load_pipeline({"data": {"train": "none", "label": "y"}})
+
+
+@pytest.fixture(params=["local", "s3"])
+def folder(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(executor.Executor, "pause_seconds", 0)
+    return str(tmp_path) if request.param == "local" else f"{request.getfixturevalue('bucket')}/{tmp_path.name}"
+
+
+def test_a_second_run_is_refused_until_the_first_ends(folder):
+    with lock.locked(folder) as held:
+        with pytest.raises(InputError, match="Another run"), lock.locked(folder):
+            pass
+        held.confirm()
+    with lock.locked(folder):
+        pass
+
+
+def test_a_stalled_holder_is_replaced_and_then_cannot_commit(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "STALE_SECONDS", 1)
+    stalled = lock.Lease(f"{bucket}/stalled")
+    stalled.acquire()
+    with lock.locked(f"{bucket}/stalled"):
+        stalled.keep(threading.Event())
+        with pytest.raises(RunError, match="took"):
+            stalled.confirm()
+
+
+def test_a_lease_that_cannot_be_renewed_ends_a_run_that_hangs(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "OUTAGE_SECONDS", 0.3)
+    monkeypatch.setattr(lock.Lease, "keep", lambda *_: None)
+    with pytest.raises(RunError, match="down or full"), lock.locked(f"{bucket}/down"):
+        [time.sleep(0.01) for _ in range(3_000)]
+
+
+def test_a_failed_map_goes_on_from_its_checkpoint_and_a_redone_stage_outdates_the_next(folder, monkeypatch):
+    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(executor, "MAX_THREADS", 1)
+    done = []
+
+    def job(number):
+        done.append(number)
+        if done == [0, 1, 2]:
+            raise RunError("lost")
+        return number * 10
+
+    with runs.open_run(PIPELINE, folder) as run:
+
+        def both():
+            first = run.stage(
+                "a", [], lambda at, report: {"got": run.resumable_map("", job, range(4), [1] * 4, report, at)}
+            )
+            return first, run.stage("b", [first], lambda *_: {})
+
+        first, second = both()
+        assert (done, first.manifest["got"]) == ([0, 1, 2, 2, 3], [0, 10, 20, 30])
+        assert not storage.exists(runs.scratch(first.folder, ".json"))
+        assert both() == (first, second)
+        storage.remove(first.folder)
+        assert both()[1].folder != second.folder
+
+
+@pytest.mark.parametrize(("error", "attempts"), [(RunError("lost"), 4), (OSError(errno.ENOSPC, "full"), 1)])
+def test_a_lasting_failure_ends_in_advice(folder, error, attempts):
+    calls = []
+
+    def work(_):
+        calls.append(1)
+        raise error
+
+    with pytest.raises(RunError, match="same command again"), runs.open_run(PIPELINE, folder) as run:
+        run.step("step", work)
+    assert len(calls) == attempts
+
+
+@pytest.mark.parametrize("shards", [1, 3, 4, 11])
+def test_the_shuffle_brings_every_row_to_its_shard_once_in_small_jobs(tmp_path, monkeypatch, shards):
+    monkeypatch.setattr(shuffle, "FAN_OUT", 3)
+    table = pa.table({"group": np.random.default_rng(0).integers(1 << 63, size=200 * shards, dtype=np.uint64)})
+    moving = shuffle.Shuffle(str(tmp_path), shards)
+    spills = [moving.deal(str(at), table.slice(at, 200), 0, shards) for at in range(0, len(table), 200)]
+    with runs.open_run(PIPELINE, str(tmp_path)) as run:
+        streams = moving.finish(run, spills, 200, lambda *_: None)
+    groups = table["group"].to_numpy()
+    assert max(map(len, streams)) <= 3
+    for number in range(shards):
+        assert sorted(moving.gather(streams[number])["group"].to_numpy()) == sorted(groups[groups % shards == number])
+
+
+def test_a_key_that_is_once_in_every_shard_is_found_among_ten_times_the_room():
+    rng, steady = np.random.default_rng(0), np.arange(1, 51, dtype=np.uint64)
+    shards = (np.append(steady, rng.integers(1 << 63, size=500, dtype=np.uint64)) for _ in range(40))
+    keys, counts = most_frequent((np.unique(shard, return_counts=True) for shard in shards), 400)
+    assert len(keys) == 400
+    assert np.array_equal(keys[counts > 1], steady)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_forest_that_dies_at_round_10_of_20_ends_with_20_trees(engine, tmp_path, monkeypatch):
+    def die(_, step, __):
+        if step == 10:
+            raise RunError
+
+    monkeypatch.setattr(boosting, "CHECKPOINT_SECONDS", 0)
+    every_column = {"feature_fraction" if engine == "lightgbm" else "colsample_bytree": 1}
+    job = replace(
+        forest_job(engine, "multiclass", sample("multiclass", 3_000, 0), sample("multiclass", 500, 1)), rounds=20
+    )
+    job, steps = replace(job, params=every_column, has_fields=False), []
+    whole, expected = boosting.fit_forest(job, Gang())
+    job = replace(job, checkpoint=str(tmp_path / "forest.npz"))
+    with pytest.raises(RunError):
+        boosting.fit_forest(job, Gang(point=die))
+    forest, curve = boosting.fit_forest(job, Gang(point=lambda _, step, __: steps.append(step)))
+    assert (steps, forest.n_trees) == (list(range(11, 21)), 20 * 3)
+    assert curve == pytest.approx(expected, rel=1e-4)
+    codes = job.valid.parts[0].read()
+    assert forest.predict_codes(codes) == pytest.approx(whole.predict_codes(codes), abs=1e-4)
+
+
+def test_xgboost_grows_the_same_trees_from_external_memory():
+    job = forest_job("xgboost", "binary", sample("binary", 3_000, 0), sample("binary", 500, 1))
+    streamed = boosting.fit_forest(replace(job, external=True, rounds=15), Gang())[1]
+    assert streamed == pytest.approx(boosting.fit_forest(replace(job, rounds=15), Gang())[1], rel=1e-5)
+
+
+def size(engine, rows=10**9, **settings):
+    return ForestSize(spec.Forest(workers=8, **settings), engine, rows, 10**6, 10**5, np.full(512, 64), 1)
+
+
+def test_rows_that_do_not_fit_are_streamed_sampled_or_refused():
+    assert size("lightgbm").fit(128 * GB) == (10**9, False)
+    assert size("xgboost").fit(32 * GB) == (10**9, True)
+    sampled = size("lightgbm", memory_gb=32)
+    assert sampled.worker_bytes(sampled.fit(128 * GB)) == pytest.approx(32 * GB, rel=1e-6)
+    with pytest.raises(
+        InputError, match=r"needs about 7\d\.\d\d GB on each of 8 .* has 32.00 GB.* use 19 forest.workers"
+    ):
+        size("lightgbm").fit(32 * GB)
+    with pytest.raises(InputError, match="at most 2,147,483,647 rows"):
+        size("lightgbm", 3 * 10**9).fit(1_000 * GB)
+
+
+def test_a_run_samples_to_its_budget_sees_changed_input_and_cleans_up(tmp_path, untracked, monkeypatch):
+    def train(flip, *settings):
+        pq.write_table(pa.table({"x": x, "y": (x > 0) ^ flip}), tmp_path / "log.parquet")
+        pipeline = {"data": {"train": str(tmp_path / "log.parquet"), "label": "y"}, "features": {"numeric": "x"}}
+        embedforest.train(pipeline, tmp_path / "out", ["network.epochs=1", "forest.rounds=30", *settings])
+        return embedforest.load(tmp_path / "out/model").predict_one({"x": 2.0})
+
+    x = np.random.default_rng(0).normal(size=6_000)
+    monkeypatch.setattr("embedforest.stages.budget.PROCESS_BYTES", 0)
+    with pytest.raises(InputError, match="lightgbm needs about"):
+        train(False, "forest.memory_gb=0.00001")
+    assert not (tmp_path / "out/work").exists()
+    assert train(False, "forest.memory_gb=0.0003") > 0.7
+    (manifest,) = (tmp_path / "out/work").glob("lightgbm-*/manifest.json")
+    assert 1_000 < storage.read_json(str(manifest))["rows"]["plain"] < 4_000
+    assert train(True, "forest.memory_gb=0.0003") < 0.3
+    (tmp_path / "out/work/notes.txt").write_text("mine")
+    assert clean(str(tmp_path / "out")) > 10_000
+    assert [path.name for path in (tmp_path / "out/work").iterdir()] == ["notes.txt"]
+    assert embedforest.load(tmp_path / "out/model").predict_one({"x": 2.0}) < 0.3
+    with pytest.raises(InputError, match="not a run's folder"):
+        clean(str(tmp_path))
+
+
+def test_plan_reads_no_rows_and_bounds_the_storage_of_a_real_run(clicks, monkeypatch):
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", None)
+    planned = {stage.name: stage.stored for stage in plan_pipeline(spec.load_pipeline(clicks[0] / "pipeline.yaml"))}
+    assert list(planned) == ["prepare", "features", "featurise", "network", "embed", "lightgbm", "xgboost", "evaluate"]
+    for name in ("prepare", "featurise", "network", "embed"):
+        stored = sum(path.stat().st_size for path in clicks[0].glob(f"out/work/{name}-*/*"))
+        assert 0.7 < planned[name] / stored < 4, name
+    done = command("plan", clicks[0] / "pipeline.yaml", "--memory-gb", 0.2)
+    assert "would be refused" in done.stdout
+
+
+def test_a_url_with_a_password_is_refused_without_repeating_it():
+    with pytest.raises(InputError, match="password") as caught:
+        spec.load_pipeline({"data": {"train": "s3://KEY:se/cret@logs/clicks", "label": "y"}})
+    assert "cret" not in str(caught.value)
+
+
+def _which_process(gang):
+    import os
+
+    gang.point("curve", 1, 0.5)
+    print("noise")
+    return os.getpid()
+
+
+def test_torch_gets_its_own_process_where_it_cannot_share_one(monkeypatch, request):
+    import os
+
+    monkeypatch.setattr(executor, "ISOLATE_TORCH", True)
+    monkeypatch.setenv("PYTHONPATH", str(request.path.parent), prepend=os.pathsep)
+    points, alone = [], executor.Executor()
+    assert alone.gang(_which_process, 1, print, on_point=lambda *point: points.append(point), torch=True) != os.getpid()
+    assert points == [("curve", 1, 0.5)]
+    assert alone.gang(_which_process, 1, print) == os.getpid()
