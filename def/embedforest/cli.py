@@ -17,7 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 ModelLocation = Annotated[str, Argument(metavar="MODEL", help="A model folder, s3:// URL or models:/name@alias.")]
-Source = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or glob, local or s3://.")]
+Source = Annotated[
+    str, Argument(metavar="DATA", help="A Parquet, CSV or JSON Lines file, folder or glob, local or s3://.")
+]
+Header = Annotated[str, Option(help="Names for the columns of files without a header row: label,price,...")]
 Workers = Annotated[int, Option(min=1, help="More than one runs on Ray.")]
 PipelineFile = Annotated[str, Argument(help="The pipeline file.")]
 Overrides = Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")]
@@ -46,11 +49,12 @@ def init(
     source: Source,
     label: Annotated[str, Option(help="The column to predict.")],
     out: Annotated[str, Option(help="The pipeline file to write.")] = "pipeline.yaml",
+    header: Header = "",
 ) -> None:
     """Write a pipeline file for a log, with its columns typed from a sample."""
     from embedforest.stages.init import write_pipeline
 
-    write_pipeline(source, label, out)
+    write_pipeline(source, label, out, header.split(",") if header else ())
     print(f"Wrote {out}. Check it, then run: embedforest train {out} --out runs/first")
 
 
@@ -95,12 +99,15 @@ def predict(
     out: Annotated[str, Option(help="The Parquet file to write.")],
     keep: Annotated[list[str] | None, Option(help="An input column to copy to the output.")] = None,
     workers: Workers = 1,
+    header: Header = "",
 ) -> None:
     """Score rows into a `prediction` column, in input order."""
     from embedforest.stages.predict import predict_files
     from embedforest.storage import absolute
 
-    rows = predict_files(model, absolute(source), absolute(out), keep or (), workers)
+    rows = predict_files(
+        model, absolute(source), absolute(out), keep or (), workers, header.split(",") if header else ()
+    )
     print(f"Wrote {rows:,} predictions to {out}")
 
 

@@ -12,7 +12,7 @@ from embedforest.reporting.progress import Report
 from embedforest.stages.featurise import encoded_of
 from embedforest.stages.fit_features import outline_of
 from embedforest.stages.network import EMBEDDINGS, network_of
-from embedforest.stages.parts import BLOCK_ROWS, TRUTH, Part, matrix_of, parts_of, table_of, write_part
+from embedforest.stages.parts import BLOCK_ROWS, TRUTH, Part, matrix_of, parts_of, stopping_parts, table_of, write_part
 from embedforest.stages.prepare import inputs_of
 from embedforest.stages.run import Manifest, Run, Stage
 
@@ -46,7 +46,7 @@ def _embed(
 def embed(run: Run, features: Stage, featurised: Stage, network: Stage) -> Stage:
     def work(folder: str, report: Report) -> Manifest:
         train = parts_of(featurised, "held_out" if run.pipeline.forest.rows == "held_out" else "fit")
-        parts = {"train": train, "valid": parts_of(featurised, "valid"), "test": parts_of(featurised, "test")}
+        parts = {"train": train, "valid": stopping_parts(featurised)}
         scale = affine_scale(_embedded(features, network, train[0].read().slice(0, BLOCK_ROWS)), EMBEDDING_LEVELS)
         storage.write_arrays(f"{folder}/scale.npz", {"scale": scale})
         jobs = [(kind, number, part) for kind in parts for number, part in enumerate(parts[kind])]

@@ -20,7 +20,16 @@ from embedforest.reporting.progress import Report, say
 from embedforest.stages.budget import ForestSize
 from embedforest.stages.embed import hidden_columns, scale_of
 from embedforest.stages.fit_features import outline_of
-from embedforest.stages.parts import MAX_STOPPING_ROWS, TRUTH, Part, matrix_of, parts_of, share, total_rows, truth_of
+from embedforest.stages.parts import (
+    TRUTH,
+    Part,
+    matrix_of,
+    parts_of,
+    share,
+    stopping_parts,
+    total_rows,
+    truth_of,
+)
 from embedforest.stages.prepare import inputs_of, target_of
 from embedforest.stages.run import Manifest, Run, Stage, once, scratch
 from embedforest.tasks.metrics import Truth
@@ -129,17 +138,16 @@ def has_plain_trees(settings: spec.Forest, engine: str, plain_columns: int) -> b
 def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featurised: Stage, embedded: Stage) -> Stage:
     pipeline, settings, plain = run.pipeline, run.pipeline.forest, outline_of(features).levels
 
-    def stopping(stage: Stage) -> list[Part]:
-        return share(parts_of(stage, "valid"), 0, 1, MAX_STOPPING_ROWS)
-
     def work(folder: str, report: Report) -> Manifest:
         sets = {}
         if has_plain_trees(settings, engine, len(plain)):
-            sets[PLAIN] = _Trees(parts_of(featurised, "fit", "held_out"), stopping(featurised), "linear", 0, plain)
+            sets[PLAIN] = _Trees(
+                parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, plain
+            )
         levels = np.append(plain, np.full(scale_of(embedded).shape[1], EMBEDDING_LEVELS))
         hidden = hidden_columns(pipeline, features)
         if has_stack_trees(settings, engine, len(plain)):
-            sets[STACK] = _Trees(parts_of(embedded, "train"), stopping(embedded), "offset", hidden, levels)
+            sets[STACK] = _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", hidden, levels)
         n_outputs = target_of(prepared).n_outputs
         sets = {name: _within_memory(run, engine, n_outputs, name, trees) for name, trees in sets.items()}
         train = partial(_train, pipeline, engine, prepared, features, sets, folder)

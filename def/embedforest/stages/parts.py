@@ -69,6 +69,10 @@ def share(parts: Sequence[Part], rank: int, size: int, limit: int | None = None)
     return taken
 
 
+def stopping_parts(stage: Stage) -> list[Part]:
+    return share(parts_of(stage, "valid"), 0, 1, MAX_STOPPING_ROWS)
+
+
 def table_of(columns: Mapping[str, Any]) -> pa.Table:
     """Matrices become one binary column each; Parquet can't hold one without columns, so those are left out."""
     return pa.table(

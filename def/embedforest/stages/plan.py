@@ -22,6 +22,7 @@ from embedforest.stages.checks import check_pipeline, files_of
 from embedforest.stages.count_keys import key_limit
 from embedforest.stages.extent import Extent, guessed_extent
 from embedforest.stages.fit_features import SAMPLE_ROWS
+from embedforest.stages.parts import MAX_STOPPING_ROWS
 from embedforest.tables.sources import SourceFile, check_columns
 
 TASK_BYTES, TORCH_BYTES, DRIVER_BYTES = 0.45 * GB, 0.65 * GB, 0.55 * GB  # processes with their libraries loaded
@@ -82,7 +83,10 @@ def _stages(extent: Extent, text: float, available: float) -> Iterator[StagePlan
     worker = TORCH_BYTES + 4 * layout.table.nbytes + 2 * examples
     yield StagePlan("network", 2 * layout.table.nbytes, worker, DRIVER_BYTES, f"any ({pipeline.network.workers} set)")
 
-    columns, embedded = outline.n_columns + layout.n_columns, extent.stack_rows + extent.rows["valid"]
+    columns, embedded = (
+        outline.n_columns + layout.n_columns,
+        extent.stack_rows + min(extent.rows["valid"], MAX_STOPPING_ROWS),
+    )
     worker = TASK_BYTES + layout.table.nbytes + extent.part_rows(extent.stack_rows) * (4 * columns + 3 * text)
     yield StagePlan("embed", embedded * (0.7 * len(extent.stack_levels) + 10), worker, DRIVER_BYTES, tasks)
 

@@ -19,6 +19,7 @@ from embedforest.features.slots import uniform
 from embedforest.reporting.progress import Report
 from embedforest.spec import Data, Pipeline
 from embedforest.stages.canonical import canonical_rows
+from embedforest.stages.digests import joined_digests, row_digests
 from embedforest.stages.parts import write_part
 from embedforest.stages.run import Manifest, Run, Stage
 from embedforest.stages.shuffle import Shuffle, Spill, Stream
@@ -129,11 +130,18 @@ def _gather(shuffle: Shuffle, streams: list[Stream]) -> pa.Table:
 
 
 def _write_shard(
-    data: Data, shuffle: Shuffle, splitter: Splitter, target: Target, mean_weight: float, job: tuple[int, list[Stream]]
-) -> tuple[list[int], list[int], list[float]]:
-    """Returns each split's rows before and after down-sampling, and the training rows' sums for `base_score`."""
+    data: Data,
+    inputs: Inputs,
+    shuffle: Shuffle,
+    splitter: Splitter,
+    target: Target,
+    mean_weight: float,
+    job: tuple[int, list[Stream]],
+) -> tuple[list[int], list[int], list[float], dict[str, int]]:
+    """Returns each split's rows before and after down-sampling, the sums for `base_score` and the test digests."""
     folder, number, shard = shuffle.folder, job[0], _gather(shuffle, job[1])
     splits, labels = splitter.splits(shard), encode_labels(target, shard["label"])
+    digests = row_digests(inputs, shard.filter(splits == TEST))
     weights = shard["weight"].to_numpy() / mean_weight * shard["impressions"].to_numpy()
     # Kept negatives stand for the dropped ones by weight. That is the only correction, so every stage has it once.
     sampled = (splits == TRAIN) & (labels == 0) & (data.negative_rate < 1)
@@ -147,6 +155,7 @@ def _write_shard(
         np.bincount(splits, minlength=3).tolist(),
         written,
         np.append(weights.sum(), weights @ target.outcomes(labels)).tolist(),
+        digests,
     )
 
 
@@ -208,15 +217,16 @@ def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]]) -> Sta
         shards = shuffle.finish(run, spills, each, report) if spills else []
         train_rows = sum(file.rows for file in files["train"])
         splitter, target, mean_weight = _from_sample(pipeline, shuffle, shards, labels, train_rows)
-        write = partial(_write_shard, data, shuffle, splitter, target, mean_weight)
+        write = partial(_write_shard, data, inputs, shuffle, splitter, target, mean_weight)
         results = run.resumable_map("shuffle", write, list(enumerate(shards)), [each] * len(shards), report, folder)
-        read, written, totals = zip(*results, strict=True)
+        read, written, totals, digests = zip(*results, strict=True)
         rows = dict(zip(SPLITS, np.sum(read, axis=0).tolist(), strict=True))
         _check_splits(data, target, rows, np.sum(totals, axis=0))
         return {
             "parts": dict(zip(SPLITS, np.transpose(written).tolist(), strict=True)),
             "rows": rows,
             "rows_without_label": unlabelled,
+            "test_digests": joined_digests(digests),
             "target": dataclasses.asdict(target),
             "inputs": dataclasses.asdict(inputs),
             "totals": np.sum(totals, axis=0).tolist(),
