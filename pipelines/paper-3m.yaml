@@ -19,11 +19,12 @@ network:
 forest:
   rows: all
   engine: [xgboost, lightgbm]
-  rounds: 1108
+  rounds: {xgboost: 1108, lightgbm: 678}
   xgboost: {max_depth: 7}
   lightgbm: {num_leaves: 128}
 refine:
-  enabled: false
+  enabled: true
+  engine: lightgbm
 features:
   counting: false
   combinations: 0

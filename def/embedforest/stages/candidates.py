@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from embedforest.forests.leaf_layer import fit_leaf_layer
 from embedforest.serving.baseline import Baseline
@@ -14,11 +15,13 @@ from embedforest.serving.segments import SegmentMix
 from embedforest.spec import Pipeline
 from embedforest.stages.forest import PLAIN, STACK
 from embedforest.stages.network import BASELINE
-from embedforest.stages.parts import matrix_of, truth_of
-from embedforest.stages.scoring import first_rows, raw_scores, stack_codes
+from embedforest.stages.parts import Part, matrix_of, parts_of, share, truth_of
+from embedforest.stages.run import Stage
+from embedforest.stages.scoring import raw_scores, stack_codes
 from embedforest.stages.trained import LINEAR, Assembler, Source, Trained, own_forests
 from embedforest.tasks.blending import boosted_mixes, fit_blend, mean_mixes
 from embedforest.tasks.metrics import training_losses
+from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 
 ABLATION = "forest_without_embeddings"
@@ -44,14 +47,18 @@ class Candidate(Generic[Kind]):
         return float(self.losses.sum())
 
 
+def valid_sample(featurised: Stage, target: Target) -> list[Part]:
+    return share(parts_of(featurised, "valid"), 0, 1, MAX_VALUES // target.n_outputs)
+
+
 class Candidates:
     """Holds a sample of the validation rows, of a size that doesn't depend on the log's."""
 
-    def __init__(self, pipeline: Pipeline, trained: Trained) -> None:
-        self.trained, self.parts = trained, Assembler(trained)
+    def __init__(self, pipeline: Pipeline, trained: Trained, servable: bool = True) -> None:
+        self.trained, self.parts = trained, Assembler(trained, servable)
         self.blend_sets = pipeline.forest.rows == "held_out"  # the paper's model is the stack trees alone
         self.target = self.parts.target
-        self.rows = first_rows(trained.featurised, "valid", MAX_VALUES // self.target.n_outputs)
+        self.rows = pa.concat_tables(part.read() for part in valid_sample(trained.featurised, self.target))
         self.truth = truth_of(self.rows)
 
     def losses(self, raw: np.ndarray) -> np.ndarray:

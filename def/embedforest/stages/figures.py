@@ -1,6 +1,7 @@
 """The report's figures on test rows. Workers reduce the losses of every row; other metrics read a bounded sample."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ def figures_by_model(
     sampled = {part.url: part.rows for part in share(parts, 0, 1, min(METRIC_ROWS, METRIC_VALUES // target.n_outputs))}
     jobs = [(part, sampled.get(part.url, 0)) for part in parts]
     losses, n_blocks, weight, sample = np.zeros((len(scorers), metrics.MAX_BLOCKS)), 0, 0.0, []
-    score = partial(_score_part, list(scorers.values()))
+    outline = scorers[BASELINE].featuriser.outline()
+    score = partial(_score_part, [replace(scorer, featuriser=outline) for scorer in scorers.values()])
     for scored in run.map("score test rows", score, jobs, [part.rows for part in parts], report):
         losses[:, : scored.losses.shape[1]] += scored.losses
         n_blocks, weight = max(n_blocks, scored.losses.shape[1]), weight + scored.weight

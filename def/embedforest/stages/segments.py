@@ -83,7 +83,7 @@ def train_segments(run: Run, trained: Trained) -> Stage | None:
         return None
 
     def work(folder: str, report: Report) -> Manifest:
-        candidates, models = Candidates(pipeline, trained), dict[str, Candidate[Model]]()
+        candidates, models = Candidates(pipeline, trained, servable=False), dict[str, Candidate[Model]]()
         for engine in trained.forests:
             (start,) = candidates.two_step(engine)
             models |= {f"two_step_{engine}": start} | candidates.three_step(engine, start)

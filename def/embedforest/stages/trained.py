@@ -12,7 +12,7 @@ from embedforest.features.embedding import Embedding
 from embedforest.serving.baseline import Baseline
 from embedforest.serving.model import Model
 from embedforest.stages.embed import scale_of
-from embedforest.stages.fit_features import featuriser_of
+from embedforest.stages.fit_features import featuriser_of, outline_of
 from embedforest.stages.forest import PLAIN, STACK, forests_of
 from embedforest.stages.network import BASELINE, EMBEDDINGS, network_of
 from embedforest.stages.prepare import target_of
@@ -46,9 +46,10 @@ class Source(NamedTuple):
 class Assembler:
     """Reads each stage once. Its models share one featuriser, and one embedding unless the third step changed it."""
 
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: Trained, servable: bool = True) -> None:
+        """Models that aren't `servable` score only featurised rows, and spare the memory of the counting tables."""
         self.trained, self.target = trained, target_of(trained.prepared)
-        self.featuriser = featuriser_of(trained.features).for_serving()
+        self.featuriser = featuriser_of(trained.features).for_serving() if servable else outline_of(trained.features)
         self.embedding, self.scale = network_of(trained.network, EMBEDDINGS)[0], scale_of(trained.embedded)
         self.forests = {engine: forests_of(stage) for engine, stage in trained.forests.items()}
 

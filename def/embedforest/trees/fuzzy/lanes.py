@@ -129,11 +129,13 @@ def power_of_two(_: Any, power: Any) -> Any:
         if bits == 64:
             return _call(builder, "exp2", power)
         rounded, whole = builder.fadd(power, every(_ROUNDER)), ir.VectorType(_INT, power.type.count)
-        fraction, series = builder.fsub(power, builder.fsub(rounded, every(_ROUNDER))), every(_SERIES[-1])
-        for term in reversed(_SERIES[:-1]):
-            series = _call(builder, "fmuladd", series, fraction, every(term))
+        fraction, terms = builder.fsub(power, builder.fsub(rounded, every(_ROUNDER))), [*map(every, _SERIES)]
+        while len(terms) > 1:  # Estrin's scheme, since the time goes in waiting for each step
+            pairs = zip(terms[1::2], terms[::2], strict=False)
+            terms = [_call(builder, "fmuladd", high, fraction, low) for high, low in pairs] + terms[len(terms) & ~1 :]
+            fraction = builder.fmul(fraction, fraction)
         exponent = builder.shl(builder.bitcast(rounded, whole), every(23, whole))
-        return builder.bitcast(builder.add(builder.bitcast(series, whole), exponent), power.type)
+        return builder.bitcast(builder.add(builder.bitcast(terms[0], whole), exponent), power.type)
 
     return _typed(emit, (power,))
 

@@ -1,0 +1,102 @@
+"""The third step: train each engine's two-step model further, with its splits made fuzzy (section 5.3)."""
+
+from functools import partial
+
+from embedforest import spec
+from embedforest.errors import InputError
+from embedforest.gang import Gang
+from embedforest.reporting.progress import Report
+from embedforest.serving.model import Model
+from embedforest.stages.candidates import FUZZY, HARDENED, Candidates, valid_sample
+from embedforest.stages.forest import PLAIN, STACK
+from embedforest.stages.network import example_readers
+from embedforest.stages.parts import parts_of, share, total_rows, truth_of
+from embedforest.stages.run import Manifest, Run, Stage, scratch
+from embedforest.stages.scoring import first_rows, raw_scores, stack_codes
+from embedforest.stages.trained import Assembler, Source, Trained, write_refined
+from embedforest.tasks.metrics import training_losses
+
+SCALE_ROWS = 20_000  # training rows from which the columns' scales are measured
+
+
+def _phases(pipeline: spec.Pipeline, start: Model, terms: dict[Source, float]) -> list[tuple[tuple[str, ...], bool]]:
+    """The kinds of row that each phase trains on, and whether the embeddings learn from them.
+
+    Embeddings have memorised their own rows, so they go on with the held-out ones. Before that, a model that rests
+    mainly on plain trees trains its forest on every row, as those trees were.
+    """
+    if pipeline.forest.rows == "all" or start.embedding is None:
+        return [(("fit", "held_out"), start.embedding is not None)]
+    weights = {source.trees: weight for source, weight in terms.items()}
+    on_plain = weights.get(PLAIN, 0) > weights[STACK] and start.n_trees > 0
+    return [(("fit", "held_out"), False)] * on_plain + [(("held_out",), True)]
+
+
+def _train(
+    pipeline: spec.Pipeline,
+    trained: Trained,
+    name: str,
+    terms: dict[Source, float],
+    bias: float,
+    folder: str,
+    gang: Gang,
+) -> Manifest:
+    from embedforest.network.fuzzy_model import code_counts
+    from embedforest.network.refining import Phase, RefineJob, refine
+
+    start, featurised = Assembler(trained, servable=False).model(terms, bias), trained.featurised
+    kinds = [FUZZY, HARDENED] if pipeline.refine.harden else [FUZZY]
+    if start.embedding is None and not len(start.forest.nodes.splits()[0]):
+        return {"improved": dict.fromkeys(kinds, False), "curve": []}
+    valid = [part.read() for part in share(valid_sample(featurised, start.target), gang.rank, gang.size)]
+
+    def loss(model: Model) -> float:
+        sums = [training_losses(model.target, raw_scores([model], rows)[0], truth_of(rows)) for rows in valid]
+        total, weight = gang.sum(*(sum(float(each[k].sum()) for each in sums) for k in (0, 1)))
+        return float(total / max(weight, 1e-300))
+
+    def phase(roles: tuple[str, ...], embeddings: bool) -> Phase:
+        parts = parts_of(featurised, *roles)
+        own = share(parts, gang.rank, gang.size)
+        if not all(gang.gather(bool(own))):
+            raise InputError(
+                f"The third step has {total_rows(parts)} rows, too few (or too few groups) for {gang.size} workers. "
+                "Lower network.workers."
+            )
+        return Phase(example_readers(start.featuriser, own), total_rows(parts), embeddings)
+
+    job = RefineJob(
+        name=name,
+        settings=pipeline.refine,
+        start=start,
+        counts=code_counts(stack_codes(start, first_rows(featurised, "fit", SCALE_ROWS))),
+        phases=[phase(*plan) for plan in _phases(pipeline, start, terms)],
+        loss=loss,
+        mean_weight=trained.prepared.manifest["totals"][0] / total_rows(parts_of(featurised, "fit", "held_out")),
+        gpu=pipeline.network.gpu,
+        seed=pipeline.seed,
+        checkpoint=scratch(folder, "refine.pt"),
+    )
+    fuzzy, hardened, curve = refine(job, gang)
+    models = {FUZZY: fuzzy, HARDENED: hardened}
+    for kind, model in models.items():
+        if model is not None and gang.rank == 0:
+            write_refined(folder, kind, model)
+    return {"improved": {kind: models[kind] is not None for kind in kinds}, "curve": curve}
+
+
+def refine_forests(run: Run, trained: Trained) -> dict[str, Stage]:
+    """A stage for each engine that `refine` names."""
+    pipeline, network = run.pipeline, run.pipeline.network
+
+    def work(engine: str, folder: str, report: Report) -> Manifest:
+        (start,) = Candidates(pipeline, trained, servable=False).two_step(engine)
+        train = partial(_train, pipeline, trained, f"refine_{engine}", start.terms, start.bias, folder)
+        return run.gang(train, network.workers, report, torch=True, gpu=network.gpu)
+
+    settings = pipeline.refine.model_dump(exclude={"engine"})
+    return {
+        engine: run.stage(f"refine_{engine}", [stage, settings], partial(work, engine))
+        for engine, stage in trained.forests.items()
+        if pipeline.refine.enabled and engine in (pipeline.refine.engine or trained.forests)
+    }
