@@ -10,7 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.serving.model import Model
-from embedforest.tables.columns import Column, as_array, as_strings, require_columns
+from embedforest.tables.columns import Column, as_array, as_names
+from embedforest.tables.names import require_columns
+from embedforest.tables.spellings import plain_id
 from embedforest.trees import Forest
 
 
@@ -43,7 +45,7 @@ class SegmentMix(Model):
 
     def rows_by_name(self, segments: Column) -> Iterator[tuple[str, np.ndarray]]:
         """Each segment in `own` that the column holds, and its row numbers."""
-        numbers = pc.index_in(as_strings(segments, self.segment_column), self._names).fill_null(-1).to_numpy()
+        numbers = pc.index_in(as_names(segments, self.segment_column), self._names).fill_null(-1).to_numpy()
         for number in np.unique(numbers[numbers >= 0]):
             yield self._names[number].as_py(), np.flatnonzero(numbers == number)
 
@@ -68,8 +70,10 @@ class SegmentMix(Model):
         name = row[self.segment_column]
         if type(name) is int:
             name = str(name)
-        elif type(name) is not str:
-            name = as_strings(as_array([name], self.segment_column), self.segment_column)[0].as_py()
+        elif type(name) is str:
+            name = plain_id(name)
+        else:
+            name = as_names(as_array([name], self.segment_column), self.segment_column)[0].as_py()
         codes, offset = self.stacking_vector(self.featuriser.inputs.pack_one(row))
         raw = self.forest.predict_codes(codes) + offset
         if name in self.own:
