@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -95,6 +97,7 @@ class Model(Scorer):
     forest: Forest | FuzzyForest
     linear_weight: float
     head_weight: float
+    averages: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # see `with_averages` in inspection
 
     @property
     def n_trees(self) -> int:
@@ -108,6 +111,14 @@ class Model(Scorer):
     def raw_scores(self, rows: Rows) -> np.ndarray:
         codes, offset = self.stacking_vector(rows)
         return self.forest.predict_codes(codes) + offset
+
+    def explain(self, table: Any, *, threads: int = 1) -> Any:
+        """An `Explanation`: each input column's `contributions` to the rows' `scores`, which they and `base` sum to."""
+        return self._explainer.explain(table, threads)
+
+    @cached_property
+    def _explainer(self) -> Any:
+        return import_module("embedforest.inspection.explanation").Explainer(self)  # it imports this module
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.target.task}, {len(self.columns)} input columns, {self.n_trees} trees)"

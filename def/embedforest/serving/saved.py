@@ -50,6 +50,7 @@ def save_model(model: Model, folder: str) -> None:
         "featuriser": model.featuriser.to_arrays(),
         "embedding": {**model.embedding._asdict(), "scale": model.embedding_scale} if model.embedding else {},
         "forest": model.forest.to_arrays(),
+        "averages": model.averages,
     }
     segments = None
     if isinstance(model, SegmentMix):
@@ -139,6 +140,7 @@ def _assemble(folder: str, settings: dict[str, Any], mapped: bool) -> Model:
         scale,
         forest_from_arrays(parts["forest"]),
         *weights,
+        averages=parts["averages"],
     )
     if segments := settings["segments"]:
         own = {name: Forest.from_arrays(parts[f"segment{number}"]) for number, name in enumerate(segments["names"])}
