@@ -140,7 +140,7 @@ class Forest(Section):
 class Refine(Section):
     enabled: bool = False
     engine: Annotated[list[Engine], _OneOrMore] = []  # none means every engine of the forest
-    epochs: Annotated[float, Field(gt=0)] = 10
+    epochs: Annotated[float, Field(gt=0)] = 4
     patience: Count = 3
     batch_size: Count | None = None
     rate: Annotated[float, Field(gt=0)] = 1.0
