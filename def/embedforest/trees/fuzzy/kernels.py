@@ -21,7 +21,7 @@ import numpy as np
 from numba import uint64
 
 from embedforest.jit import kernel
-from embedforest.trees.fuzzy.lanes import any_above, load, multiply_add, power_of_two, store, total, where_above
+from embedforest.trees.fuzzy.lanes import add_totals, any_above, load, multiply_add, power_of_two, store, where_above
 from embedforest.trees.native import part
 from embedforest.trees.nodes import MISSING_CODE
 
@@ -80,12 +80,10 @@ def _fill(tile: np.ndarray, reach: np.ndarray, rows: np.ndarray, start: int) -> 
 
 
 @part
-def _shares(table: np.ndarray, k: Any, value: Any) -> tuple[Any, Any]:
-    """Equation 6, with the trainers' sides: large values go right."""
+def _odds(table: np.ndarray, k: Any, value: Any) -> Any:
+    """Of left to right, so equation 6's right share is 1 / (odds + 1). As in the trainers, large values go right."""
     power = (value - table[k, THRESHOLD]) * table[k, SLOPE]
-    odds = power_of_two(where_above(value, _ABSENT, power, table[k, MISSING_POWER]))
-    right = 1 / (odds + 1)
-    return odds * right, right
+    return power_of_two(where_above(value, _ABSENT, power, table[k, MISSING_POWER]))
 
 
 @kernel
@@ -108,11 +106,12 @@ def forward(structure: Structure, table: np.ndarray, like: Any, rows: np.ndarray
                 if not any_above(arriving, table[k, FLOOR]):
                     k += uint64(links[k, SIZE])
                     continue
-                left, right = _shares(table, k, load(tile, links[k, COLUMN], like))
-                left, right = left * passing, right * passing
+                odds = _odds(table, k, load(tile, links[k, COLUMN], like))
+                right = passing / (odds + 1)
+                left = right * odds
                 store(reach, links[k, LEFT], left)
                 store(reach, links[k, RIGHT], right)
-                score = score + multiply_add(left, table[k, LEFT_VALUE], right * table[k, RIGHT_VALUE])
+                score = multiply_add(left, table[k, LEFT_VALUE], multiply_add(right, table[k, RIGHT_VALUE], score))
                 k += uint64(1)
             store(reach, 0, score)
             for lane in range(size):
@@ -133,7 +132,7 @@ def backward(
     links, first, n_lanes = structure.links, structure.first, len(like)
     of_parameters, of_rows = np.zeros((len(links), 4), table.dtype), np.empty(rows.shape, table.dtype)
     tile, of_tile = np.zeros((2, rows.shape[1], n_lanes), table.dtype)
-    reach, lefts, rights, below = np.zeros((4, structure.n_slots, n_lanes), table.dtype)
+    reach, rights, below = np.zeros((3, structure.n_slots, n_lanes), table.dtype)
     delta_tile, visited = np.zeros((structure.n_outputs, n_lanes), table.dtype), np.empty(structure.n_slots, np.uint64)
     for start in range(0, len(rows), n_lanes):
         size = _fill(tile, reach, rows, start)
@@ -153,11 +152,10 @@ def backward(
                     k += uint64(links[k, SIZE])
                     continue
                 passing = where_above(arriving, table[k, FLOOR], arriving, 0)
-                left, right = _shares(table, k, load(tile, links[k, COLUMN], like))
-                store(lefts, slot, left)
+                right = 1 / (_odds(table, k, load(tile, links[k, COLUMN], like)) + 1)
                 store(rights, slot, right)
                 store(reach, slot, passing)
-                store(reach, links[k, LEFT], left * passing)
+                store(reach, links[k, LEFT], passing - right * passing)
                 store(reach, links[k, RIGHT], right * passing)
                 visited[uint64(n_visited)] = k
                 n_visited += 1
@@ -167,23 +165,20 @@ def backward(
             for visit in range(n_visited - 1, -1, -1):
                 k = visited[uint64(visit)]
                 slot, column = k - root + uint64(1), links[k, COLUMN]
-                passing, left, right = load(reach, slot, like), load(lefts, slot, like), load(rights, slot, like)
+                passing, right, value = load(reach, slot, like), load(rights, slot, like), load(tile, column, like)
                 on_left = load(below, links[k, LEFT], like) + table[k, LEFT_VALUE]
-                on_right = load(below, links[k, RIGHT], like) + table[k, RIGHT_VALUE]
-                score = multiply_add(left, on_left, right * on_right)
-                store(below, slot, where_above(passing, 0, score, table[k, MIDDLE]))
-                weight, value = passing * delta, load(tile, column, like)
-                to_left = weight * left
-                pull = where_above(value, _ABSENT, to_left * right * (on_right - on_left), 0)
+                lift = right * (load(below, links[k, RIGHT], like) + table[k, RIGHT_VALUE] - on_left)
+                store(below, slot, where_above(passing, 0, on_left + lift, table[k, MIDDLE]))
+                weight = passing * delta
+                to_right = weight * right
+                pull = where_above(value, _ABSENT, (weight - to_right) * lift, 0)
                 store(of_tile, column, multiply_add(pull, table[k, INVERSE_WIDTH], load(of_tile, column, like)))
-                of_parameters[k, THRESHOLD] -= total(pull) * table[k, INVERSE_WIDTH]
-                of_parameters[k, INVERSE_WIDTH] += total(pull * (value - table[k, THRESHOLD]))
-                of_parameters[k, LEFT_VALUE] += total(to_left)
-                of_parameters[k, RIGHT_VALUE] += total(weight * right)
+                add_totals(of_parameters, k, (pull, pull * (value - table[k, THRESHOLD]), weight - to_right, to_right))
         for lane in range(size):
             for column in range(rows.shape[1]):
                 of_rows[uint64(start + lane), column], of_tile[column, lane] = of_tile[column, lane], 0
     for k in range(len(links)):
+        of_parameters[k, THRESHOLD] *= -table[k, INVERSE_WIDTH]
         of_parameters[k, LEFT_VALUE] *= links[k, LEFT] == 0
         of_parameters[k, RIGHT_VALUE] *= links[k, RIGHT] == 0
     return of_parameters, of_rows

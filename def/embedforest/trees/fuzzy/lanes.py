@@ -1,24 +1,26 @@
 """A Numba value that holds one float for each of several rows, as portable LLVM vector IR.
 
 A kernel takes a tuple, `like`, whose type says how many lanes there are and of which float. So one source serves a
-block of rows, a single row, and the float64 gradient check. No operation mixes lanes but `total` and `any_above`, so a
-row's score has the same bits in any company.
+block of rows, a single row, and the float64 gradient check. No operation mixes lanes but `add_totals` and
+`any_above`, so a row's score has the same bits in any company.
 """
 
-import math
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
+from numpy.polynomial import Chebyshev, Polynomial
 
 from embedforest.trees.native import intrinsic
 
 # 2^x is clamped to 2^±MAX_POWER, which is past the precision of a share and keeps products of shares normal.
 MAX_POWER = {32: 36.0, 64: 120.0}
-_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(7)]  # of 2^x: within 2e-7 from -0.5 to 0.5
+# The powers of x in 2^x, within 2e-7 from -0.5 to 0.5.
+_SERIES = Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial).coef.tolist()
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest whole number in its low bits
 _INT = ir.IntType(32)
 
@@ -107,16 +109,6 @@ def any_above(_: Any, a: Any, limit: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, a: Any) -> Any:
-    def emit(builder: Any, a: Any) -> Any:
-        while (count := a.type.count) > 1:
-            a = builder.fadd(_pick(builder, a, range(count // 2)), _pick(builder, a, range(count // 2, count)))
-        return builder.extract_element(a, _INT(0))
-
-    return _typed(emit, (a,), a.dtype)
-
-
-@intrinsic
 def power_of_two(_: Any, power: Any) -> Any:
     bits = power.dtype.bitwidth
 
@@ -129,13 +121,11 @@ def power_of_two(_: Any, power: Any) -> Any:
         if bits == 64:
             return _call(builder, "exp2", power)
         rounded, whole = builder.fadd(power, every(_ROUNDER)), ir.VectorType(_INT, power.type.count)
-        fraction, terms = builder.fsub(power, builder.fsub(rounded, every(_ROUNDER))), [*map(every, _SERIES)]
-        while len(terms) > 1:  # Estrin's scheme, since the time goes in waiting for each step
-            pairs = zip(terms[1::2], terms[::2], strict=False)
-            terms = [_call(builder, "fmuladd", high, fraction, low) for high, low in pairs] + terms[len(terms) & ~1 :]
-            fraction = builder.fmul(fraction, fraction)
+        fraction, series = builder.fsub(power, builder.fsub(rounded, every(_ROUNDER))), every(_SERIES[-1])
+        for term in reversed(_SERIES[:-1]):
+            series = _call(builder, "fmuladd", series, fraction, every(term))
         exponent = builder.shl(builder.bitcast(rounded, whole), every(23, whole))
-        return builder.bitcast(builder.add(builder.bitcast(terms[0], whole), exponent), power.type)
+        return builder.bitcast(builder.add(builder.bitcast(series, whole), exponent), power.type)
 
     return _typed(emit, (power,))
 
@@ -165,3 +155,30 @@ def store(_: Any, array: Any, slot: Any, lanes: Any) -> Any:
         builder.store(values[2], _address(context, builder, signature, values, lanes), align=4)
 
     return types.void(array, slot, lanes), generate
+
+
+@intrinsic
+def add_totals(_: Any, array: Any, row: Any, four: Any) -> Any:
+    """Add the sum of each of four vectors' lanes to a row of a (rows, 4) array. Each needs 8 lanes or more."""
+    lanes = four.dtype
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def halved(a: Any, b: Any, run: int) -> Any:
+            """Alternate runs of `a` and `b`, in which each lane is the sum of two."""
+            starts = [side + at for at in range(0, 8, 2 * run) for side in (0, 8)]
+            low, high = ([start + shift + k for start in starts for k in range(run)] for shift in (0, run))
+            return builder.fadd(*(builder.shuffle_vector(a, b, ir.VectorType(_INT, 8)(each)) for each in (low, high)))
+
+        def folded(vector: Any, count: int) -> Any:
+            while (half := vector.type.count // 2) >= count:
+                vector = builder.fadd(
+                    _pick(builder, vector, range(half)), _pick(builder, vector, range(half, 2 * half))
+                )
+            return vector
+
+        a, b, c, d = (folded(builder.extract_value(values[2], k), 8) for k in range(4))
+        sums = folded(halved(halved(a, b, 1), halved(c, d, 1), 2), 4)
+        address = _address(context, builder, signature, values, Lanes(lanes.dtype, 4))
+        builder.store(builder.fadd(builder.load(address, align=4), sums), address, align=4)
+
+    return types.void(array, row, four), generate
