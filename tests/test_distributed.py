@@ -235,9 +235,9 @@ def _take_steps(folder, port, gang):
     torch.manual_seed(0)
     model = DeepCrossing(job.settings, job.layout, job.featuriser)
     stepper, batcher = Stepper(model, job.settings, "binary", gang.size, 1.0), Batcher(job.layout, False)
-    for step, cut in enumerate([32, 5, 64, 20]):  # the third step leaves one worker without rows
-        rows = np.arange(64) + 64 * step
-        stepper.step(batcher.batch(job.train[0](), np.split(rows, [cut])[gang.rank] if gang.size > 1 else rows))
+    cuts = [32, 5, 64, 20]  # the third step leaves one worker without rows
+    shares = [np.split(np.arange(64) + 64 * step, [cut] * (gang.size > 1))[gang.rank] for step, cut in enumerate(cuts)]
+    list(stepper.steps(batcher.batch(job.train[0](), rows) for rows in shares))
     return np.concatenate([tensor.numpy().ravel() for tensor in model.state_dict().values()])
 
 

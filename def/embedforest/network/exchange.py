@@ -14,13 +14,13 @@ class Exchange:
     def __init__(self, workers: int) -> None:
         self._hosts = distributed.new_group(backend="gloo") if workers > 1 else None
 
-    def rows_of_any(self, touched: np.ndarray) -> np.ndarray:
-        """The table rows, ascending, that are set in any worker's mask."""
-        if self._hosts is not None and len(touched):
-            bits = np.packbits(touched)
+    def rows_of_any(self, touched: np.ndarray) -> list[np.ndarray]:
+        """For each step of a mask (steps, table rows), the rows that any worker has set, ascending."""
+        if self._hosts is not None and touched.size:
+            bits = np.packbits(touched, axis=1)
             distributed.all_reduce(torch.from_numpy(bits), distributed.ReduceOp.BOR, self._hosts)
-            touched = np.unpackbits(bits).view(bool)
-        return np.flatnonzero(touched)
+            touched = np.unpackbits(bits, axis=1).view(bool)
+        return [np.flatnonzero(step) for step in touched]
 
     def summed(self, gradients: list[Tensor]) -> list[Tensor]:
         if self._hosts is None:

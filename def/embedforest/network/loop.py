@@ -63,7 +63,8 @@ def fit_model(model: DeepCrossing, job: NetworkJob, gang: Gang) -> list[float]:
     global_batch = settings.batch_size or batch_size(job.global_rows)
     torch.set_num_threads(min(gang.threads, max(global_batch // gang.size // ROWS_A_THREAD, 1)))
     steps = min(max(int(job.global_rows // global_batch * job.check_epochs), STEPS_A_CHECK[0]), STEPS_A_CHECK[1])
-    max_checks = math.ceil(settings.epochs * job.global_rows / (steps * global_batch))
+    most_steps = settings.epochs * job.global_rows / global_batch
+    steps, max_checks = min(steps, max(math.ceil(most_steps), STEPS_A_CHECK[0])), max(round(most_steps / steps), 1)
 
     def validation_loss() -> float:
         losses, weight = torch.zeros((), dtype=torch.float64, device=model.table.device), 0.0

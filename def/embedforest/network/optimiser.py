@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from embedforest.network.batches import Bags, Batch, transpose
 from embedforest.network.deep_crossing import DeepCrossing, row_losses
 from embedforest.network.exchange import Exchange
 
+STEPS_AHEAD = 16  # prepared together, so that the hosts meet once for them all
 START_SQUARES = 1e-3  # Adagrad's starting sum, in units of one row's squared gradient
 
 
@@ -68,12 +70,13 @@ class Stepper:
 
         return tree_map_only(np.ndarray, send, arrays)
 
-    def _prepare(self, batch: Batch) -> tuple[Batch, Bags, Tensor]:
-        """The host's part of a step. With the transposed bags, the table's gradient is one more `embedding_bag`."""
-        touched = np.zeros(len(self._tally), bool)
-        touched[batch.sparse.columns] = True
-        rows = self.exchange.rows_of_any(touched)
-        return self._on_device((batch, transpose(batch.sparse, rows, self._tally), rows))
+    def _prepare(self, batches: list[Batch]) -> list[tuple[Batch, Bags, Tensor]]:
+        """The host's part of some steps. With the transposed bags, the table's gradient is one more `embedding_bag`."""
+        touched = np.zeros((len(batches), len(self._tally)), bool)
+        for mask, batch in zip(touched, batches, strict=True):
+            mask[batch.sparse.columns] = True
+        agreed = zip(batches, self.exchange.rows_of_any(touched), strict=True)
+        return self._on_device([(batch, transpose(batch.sparse, rows, self._tally), rows) for batch, rows in agreed])
 
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The batch's weighted loss for each of the model's scores, and the table sums that they depend on."""
@@ -86,13 +89,11 @@ class Stepper:
 
     def steps(self, batches: Iterable[Batch]) -> Iterator[None]:
         """Take a step for each batch. Every worker must have equally many."""
-        prepared = map(self._prepare, batches)
-        for each in prefetched(prepared) if self.ahead else prepared:
+        remaining = iter(batches)
+        prepared = map(self._prepare, iter(lambda: list(islice(remaining, STEPS_AHEAD)), []))
+        for each in chain.from_iterable(prefetched(prepared) if self.ahead else prepared):
             self._update(*each)
             yield
-
-    def step(self, batch: Batch) -> None:
-        self._update(*self._prepare(batch))
 
     def _update(self, batch: Batch, transposed: Bags, rows: Tensor) -> None:
         losses, sums = self.losses(batch)
