@@ -13,9 +13,10 @@ from sklearn.metrics import log_loss
 import embedforest
 from embedforest import InputError
 from embedforest.spec import load_pipeline
+from embedforest.stages.checks import check_pipeline
+from embedforest.stages.digests import difference
 from embedforest.stages.executor import Executor
 from embedforest.stages.parts import Part, parts_of, share
-from embedforest.stages.pipeline import check_pipeline
 from embedforest.stages.prepare import prepare, target_of
 from embedforest.stages.run import Run
 
@@ -192,3 +193,16 @@ def test_the_shipped_pipelines_and_the_manuals_example_are_valid(tmp_path):
     (tmp_path / "example.yaml").write_text((root / "docs/pipeline.md").read_text().split("```")[1].removeprefix("yaml"))
     for path in [tmp_path / "example.yaml", *root.glob("pipelines/*.yaml")]:
         assert load_pipeline(path).features.columns
+
+
+def test_test_rows_are_recognised_in_any_order_and_sharding(prepared, tmp_path):
+    def digests(**columns):
+        pq.write_table(pa.table(GOOD | columns), tmp_path / "test.parquet")
+        return prepared(GOOD, test=tmp_path / "test.parquet", shard_rows=9 + len(columns) * 40)[0].manifest[
+            "test_digests"
+        ]
+
+    first = digests()
+    assert difference(first, digests(id=GOOD["id"][::-1].astype(str), y=GOOD["y"][::-1] * 1.0)) is None
+    assert difference(first, digests(y=GOOD["y"][::-1])) == "they differ in column 'id'"
+    assert difference(first, digests(y=GOOD["id"] % 3 % 2)) == "their labels or weights differ"
