@@ -1,8 +1,10 @@
 """Scoring files of any size into one Parquet file, in input order."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,22 +15,31 @@ from embedforest.reporting.progress import progress
 from embedforest.serving.model import Model
 from embedforest.serving.saved import load
 from embedforest.stages.executor import local_cores, open_executor
+from embedforest.tables.columns import Column
 from embedforest.tables.names import match_columns
 from embedforest.tables.sources import Piece, SourceFile, check_columns, deal_pieces, find_files, naming, read_piece
 
-JOB_ROWS, BATCH_ROWS = 500_000, 65_536
+JOB_ROWS, BATCH_ROWS, EXPLAINED_ROWS = 500_000, 65_536, 4_096
 
 
-def _scored(model: Model, kept: pa.Schema, threads: int, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
+def _outputs(model: Model, explain: bool, table: Any, threads: int = 1) -> dict[str, Column]:
+    outputs: dict[str, Column] = {**model.predict_columns(table, threads=threads)}
+    if explain:
+        explained = model.explain(table, threads=threads).to_arrow()
+        outputs |= zip(explained.column_names, explained.columns, strict=True)
+    return outputs
+
+
+def _scored(model: Model, explain: bool, kept: pa.Schema, threads: int, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
     for piece in pieces:
-        for table in read_piece(piece, model.columns + kept.names, BATCH_ROWS):
+        for table in read_piece(piece, model.columns + kept.names, EXPLAINED_ROWS if explain else BATCH_ROWS):
             with naming(piece.url):
                 carried = {field.name: table[field.name].cast(field.type) for field in kept}
-                yield pa.table(carried | model.predict_columns(table, threads=threads))
+                yield pa.table(carried | _outputs(model, explain, table, threads))
 
 
-def _score_job(model: Model, kept: pa.Schema, pieces: Sequence[Piece]) -> list[pa.Table]:
-    return list(_scored(model, kept, 1, pieces))
+def _score_job(model: Model, explain: bool, kept: pa.Schema, pieces: Sequence[Piece]) -> list[pa.Table]:
+    return list(_scored(model, explain, kept, 1, pieces))
 
 
 def files_for(model: Model, source: str, keep: Sequence[str] = (), header: Sequence[str] = ()) -> list[SourceFile]:
@@ -55,22 +66,30 @@ def _kept_schema(files: Sequence[SourceFile], keep: Sequence[str]) -> pa.Schema:
 
 
 def predict_files(
-    location: str, source: str, out: str, keep: Sequence[str] = (), workers: int = 1, header: Sequence[str] = ()
+    location: str,
+    source: str,
+    out: str,
+    keep: Sequence[str] = (),
+    workers: int = 1,
+    header: Sequence[str] = (),
+    explain: bool = False,
 ) -> int:
     """Write the `keep` columns and the predictions to `out`, which appears only when whole. Returns the rows."""
+    if re.search(r"\.([ct]sv|jsonl?|txt|xlsx)(\.\w+)?$", out.lower()):
+        raise InputError(f"--out {out} would hold Parquet, whatever its name says. End the name in .parquet.")
     model, keep = load(location), list(dict.fromkeys(keep))
     files = files_for(model, source, keep, header)
     if out in (file.url for file in files):
         raise InputError(f"--out {out} is one of the input files. Choose another name.")
-    empty = pa.table(model.predict_columns({name: [] for name in model.columns}))
+    empty = pa.table(_outputs(model, explain, {name: [] for name in model.columns}))
     if clash := set(keep) & set(empty.column_names):
         raise InputError(f"--keep {clash.pop()} would clash with the output's own column. Rename it in the input.")
-    kept, jobs = _kept_schema(files, keep), deal_pieces(files, JOB_ROWS, workers)
+    kept, jobs = _kept_schema(files, keep), deal_pieces(files, BATCH_ROWS if explain else JOB_ROWS, workers)
     schema, total, done = pa.schema([*kept, *empty.schema]), sum(file.rows for file in files), 0
     with open_executor(workers) as executor, progress("predict") as report, storage.writing(out) as file:
-        results: Iterable[Iterable[pa.Table]] = (_scored(model, kept, local_cores(), job) for job in jobs)
+        results: Iterable[Iterable[pa.Table]] = (_scored(model, explain, kept, local_cores(), job) for job in jobs)
         if workers > 1:
-            results = executor.map(partial(_score_job, model, kept), jobs)
+            results = executor.map(partial(_score_job, model, explain, kept), jobs)
         with pq.ParquetWriter(file, schema, use_dictionary=[*keep, "predicted_class"]) as writer:
             for table in chain.from_iterable(results):
                 writer.write_table(table)
