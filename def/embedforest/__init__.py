@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from embedforest.forests.exact.estimator import ExactTree
     from embedforest.serving.model import Model
     from embedforest.serving.saved import load
+    from embedforest.stages.comparison import compare
     from embedforest.stages.pipeline import train
     from embedforest.trees import Forest
 
 __version__ = "0.1.0"
-__all__ = ["ExactTree", "Forest", "InputError", "Model", "RunError", "load", "train"]
+__all__ = ["ExactTree", "Forest", "InputError", "Model", "RunError", "compare", "load", "train"]
 _HOMES = {
     "ExactTree": "forests.exact.estimator",
     "Forest": "trees",
     "Model": "serving.model",
+    "compare": "stages.comparison",
     "load": "serving.saved",
     "train": "stages.pipeline",
 }

@@ -139,6 +139,17 @@ def benchmark(
 
 
 @app.command()
+def compare(runs: Annotated[list[str], Argument(metavar="RUN...", help="MLflow run ids or run folders.")]) -> None:
+    """Compare the losses of runs that share their test rows (the paper's table 5)."""
+    from embedforest.reporting.tables import print_table
+    from embedforest.stages import comparison
+
+    table = comparison.compare(runs)
+    rows = [{key: f"{cell:.2f}" if isinstance(cell, float) else cell for key, cell in row.items()} for row in table]
+    print_table(rows, "Test loss; deep_crossing in the first run = 100.")
+
+
+@app.command()
 def generate(
     out: Annotated[str, Argument(help="The folder for log/ and pipeline.yaml, local or s3://.")],
     rows: Annotated[int, Option(min=1)] = 1_000_000,

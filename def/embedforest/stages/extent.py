@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedforest import spec
-from embedforest.features import counting, overlap
+from embedforest.features import overlap
 from embedforest.features.combinations import MAX_ATOMS
 from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding
 from embedforest.features.featuriser import Featuriser
@@ -88,7 +88,7 @@ def guessed_extent(pipeline: spec.Pipeline, inputs: Inputs, files: dict[str, lis
         "gram_weights": np.empty(settings.grams),
         "pairs": np.empty((min(math.comb(len(inputs.text), 2), overlap.MAX_PAIRS), 2)),
         "with_overlap": np.array(settings.overlap),
-        "families": counting.families_of([()] * (len(inputs.fields) + combined)),
+        "families": np.empty((len(inputs.fields) + combined, 3)),
         "counts": np.empty((1, 1, (1 + min(n_outputs, MAX_RATES)) * settings.counting)),
         "term_kinds": np.array([settings.linear_score and bool(inputs.fields)]),
         "linear_base": np.empty((1, n_outputs)),
