@@ -40,7 +40,7 @@ def _difference(first: dict[str, Any], other: dict[str, Any]) -> str | None:
 
 def compare(runs: Sequence[str | os.PathLike[str]]) -> list[Row]:
     """One row a model and one column a run, for MLflow run ids or run folders that share their test rows."""
-    names = list(dict.fromkeys(map(os.fspath, runs)))
+    names = list(dict.fromkeys(os.fspath(run) for run in runs))
     if isinstance(runs, str) or not names:
         raise InputError("Give a list of one or more MLflow run ids or run folders.")
     reports = list(map(read_report, names))
