@@ -7,14 +7,15 @@ from embedforest.reporting.tracking import log_table, mlflow_run
 from embedforest.serving.latency import measure_latency
 from embedforest.serving.saved import load
 from embedforest.stages.executor import local_cores
-from embedforest.tables.sources import check_columns, find_files, first_rows
+from embedforest.stages.predict import files_for
+from embedforest.tables.sources import first_rows
 
 EXPERIMENT = "embedforest-benchmarks"
 
 
 def benchmark_model(location: str, source: str, rows: int) -> None:
-    model, files, cores = load(location), find_files(source), local_cores()
-    check_columns(files, model.columns)
+    model, cores = load(location), local_cores()
+    files = files_for(model, source)
     table = first_rows(files, model.columns, rows)
     counts = sorted({cores, *(1 << power for power in range(cores.bit_length()))})
     results = [{"threads": threads} | measure_latency(model, table, threads) for threads in counts]

@@ -1,13 +1,12 @@
 """The whole training job, stage by stage."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from embedforest import storage
+from embedforest.features.rows import Inputs
 from embedforest.reporting.progress import say
 from embedforest.reporting.results import log_training
 from embedforest.reporting.tables import print_report
@@ -15,14 +14,15 @@ from embedforest.reporting.tracker import tracked
 from embedforest.serving.model import Model
 from embedforest.serving.saved import save_model
 from embedforest.spec import load_pipeline
-from embedforest.stages.checks import check_pipeline
+from embedforest.stages.checks import Files, check_pipeline
 from embedforest.stages.embed import embed
 from embedforest.stages.evaluate import Trained, evaluate
+from embedforest.stages.extent import guessed_extent, known_extent, require_room
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
 from embedforest.stages.forest import train_forest
 from embedforest.stages.network import train_network
-from embedforest.stages.prepare import prepare, target_of
+from embedforest.stages.prepare import inputs_of, prepare, target_of
 from embedforest.stages.run import Run, Stage, open_run
 from embedforest.tables.sources import first_rows
 from embedforest.tasks.metrics import LOSS_NAMES
@@ -41,21 +41,22 @@ def train(
     folder = storage.absolute(out)
     with open_run(checked, folder) as run, tracked(checked, folder, files, os.path.basename(folder)) as tracker:
         run.on_point = tracker.point
-        trained = train_stages(run, prepare(run, inputs, files))
-        model, report = conclude(run, trained, first_rows(files["train"], inputs.columns, LATENCY_ROWS))
+        trained = train_stages(run, begin(run, inputs, files))
+        model, report = conclude(run, trained, files)
+        say(f"Saved {folder}/model and {folder}/report.json")
         report["mlflow"] = log_training(tracker, report, model)
         storage.write_json(f"{folder}/report.json", report)
     return report
 
 
-def conclude(run: Run, trained: Trained, sample: pa.Table) -> tuple[Model, dict[str, Any]]:
-    """Choose the served model, and save it and its report in the run's folder. Latency is timed on `sample`."""
+def conclude(run: Run, trained: Trained, files: Files) -> tuple[Model, dict[str, Any]]:
+    """Choose the served model, and save it and its report in the run's folder."""
+    sample = first_rows(files["train"], inputs_of(trained.prepared).columns, LATENCY_ROWS)
     model, results = run.step("evaluate", partial(evaluate, run, trained, sample))
     report = _report(run, trained, model.classes, results)
     run.step("save", lambda _: save_model(model, f"{run.out}/model"))
     storage.write_json(f"{run.out}/report.json", report)
     print_report(report)
-    say(f"Saved {run.out}/model and {run.out}/report.json")
     return model, report
 
 
@@ -66,7 +67,7 @@ def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, A
         "task": checked.task,
         "classes": classes,
         "loss": LOSS_NAMES[checked.task],
-        **{key: trained.prepared.manifest[key] for key in ("rows", "rows_without_label")},
+        **{key: trained.prepared.manifest[key] for key in ("rows", "rows_without_label", "test_digests")},
         **results,
         "features": {**trained.prepared.manifest["inputs"], "counted": trained.features.manifest["counted"]},
         "seconds": dict(run.seconds),
@@ -80,15 +81,29 @@ def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, A
     }
 
 
-def train_stages(run: Run, prepared: Stage) -> Trained:
+def begin(run: Run, inputs: Inputs, files: Files) -> Stage:
+    """The prepared rows."""
+    require_room(run, guessed_extent(run.pipeline, inputs, files, most=False))
+    prepared = prepare(run, inputs, files)
     say("Rows: " + ", ".join(f"{count:,} {split}" for split, count in prepared.manifest["rows"].items()))
     if unlabelled := prepared.manifest["rows_without_label"]:
         say(f"Left out {unlabelled:,} rows without a label.")
     if run.pipeline.task == "binary" and not run.pipeline.data.impressions:
         say(f"Predictions are the probability that {run.pipeline.data.label} is {target_of(prepared).classes[1]}.")
+    return prepared
+
+
+def up_to_network(run: Run, prepared: Stage) -> tuple[Stage, Stage, Stage]:
     features = fit_features(run, prepared)
+    require_room(run, known_extent(run.pipeline, prepared, features))
     featurised = featurise(run, prepared, features)
-    network = train_network(run, prepared, features, featurised)
+    return features, featurised, train_network(run, prepared, features, featurised)
+
+
+def train_stages(
+    run: Run, prepared: Stage, first_stages: Callable[[Run, Stage], tuple[Stage, Stage, Stage]] = up_to_network
+) -> Trained:
+    features, featurised, network = first_stages(run, prepared)
     embedded = embed(run, features, featurised, network)
     engines = dict.fromkeys(run.pipeline.forest.engine)
     forests: dict[str, Any] = {e: train_forest(run, e, prepared, features, featurised, embedded) for e in engines}

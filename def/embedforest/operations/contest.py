@@ -1,0 +1,167 @@
+"""Scoring the challenger and the champion on the same unseen rows, for the gate."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from embedforest import storage
+from embedforest.errors import InputError
+from embedforest.operations import gate, unseen
+from embedforest.operations.catch_up import EARLIER, LATER, count_newer_rows
+from embedforest.operations.champion import AS_TRAINED, SEEN_ROWS, Champion
+from embedforest.operations.gate import CHALLENGER, CHAMPION, CONSTANT, Check
+from embedforest.operations.window import Splits
+from embedforest.reporting.progress import Report, say
+from embedforest.serving.latency import SINGLE_ROWS
+from embedforest.serving.model import Model
+from embedforest.serving.saved import load
+from embedforest.serving.segments import SegmentMix
+from embedforest.stages.parts import BLOCK_ROWS, Part, packed_rows, parts_of, table_of, truth_of
+from embedforest.stages.prepare import inputs_of, prepare, shard_rows_of, target_of
+from embedforest.stages.run import Run, Stage
+from embedforest.stages.scoring import raw_scores
+from embedforest.tables.sources import check_columns, first_rows
+from embedforest.tasks import metrics
+from embedforest.tasks.metrics import Truth
+
+MAX_VALUES = 4_000_000  # rows x outputs that the gate reads
+ENOUGH_ROWS = 100
+Jobs = list[tuple[Part, np.ndarray]]  # test parts, and which of their rows count
+
+
+class Verdict(NamedTuple):
+    checks: list[Check]
+    model: Model  # the one to register: with its counts caught up, if it passed and that pays
+    rows: Jobs
+    notes: list[str]
+    catch_up: dict[str, float]  # the loss on the gate's rows `without` and `with` the counts of the rows before them
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+class _Rival(NamedTuple):
+    """The champion as it enters the contest."""
+
+    model: Model
+    prepared: Stage  # the challenger's rows, in the columns that this model reads
+    masks: unseen.Masks
+    until: float = -np.inf  # it has learned from the test rows up to this time
+    as_trained: bool = False
+    note: str = ""
+
+
+def score_prepared(model: Model, job: tuple[Part, np.ndarray]) -> tuple[np.ndarray, Truth]:
+    table, scores = job[0].read().filter(job[1]), []
+    for block in (table.slice(at, BLOCK_ROWS) for at in range(0, table.num_rows, BLOCK_ROWS)):
+        _, ids, codes, linear = model.featuriser.encode(packed_rows(block, len(model.featuriser.inputs.fields)))
+        columns = {name: block[name] for name in block.column_names} | {"ids": ids, "codes": codes, "linear": linear}
+        scores += raw_scores([model], table_of(columns))
+    return np.concatenate(scores), truth_of(table)
+
+
+@dataclass(frozen=True)
+class Contest:
+    run: Run
+    splits: Splits
+    prepared: Stage
+
+    def _in_columns_of(self, model: Model) -> Stage:
+        """With equal shards, the same rows land in the same places whichever columns are read."""
+        pipeline, inputs = self.run.pipeline, inputs_of(self.prepared)
+        segment = model.segment_column if isinstance(model, SegmentMix) else pipeline.data.segment
+        if model.featuriser.inputs == inputs and segment == pipeline.data.segment:
+            return self.prepared
+        say("The champion reads other columns, so the rows are prepared again for it.")
+        changes = {"segment": segment, "shard_rows": shard_rows_of(pipeline.data, len(inputs.columns))}
+        pipeline = pipeline.model_copy(update={"data": pipeline.data.model_copy(update=changes)})
+        run = replace(self.run, pipeline=pipeline, seconds={}, peak_bytes={})
+        return prepare(run, model.featuriser.inputs, self.splits.files)
+
+    def _every_row(self) -> unseen.Masks:
+        return [np.ones(part.rows, bool) for part in parts_of(self.prepared, "test")]
+
+    def _rival(self, champion: Champion) -> _Rival:
+        history, model, prepared = champion.history, champion.model, self._in_columns_of(champion.model)
+        if history and history.order is None:
+            seen = storage.read_arrays(f"{champion.fetch(SEEN_ROWS)}/hashes.npz")
+            masks = self.run.step("find unseen rows", partial(unseen.rows_not_in, self.run, prepared, seen))
+            return _Rival(model, prepared, masks)
+        if not history or history.order != self.splits.order:
+            note = "Which rows the champion learned from is unknown, so the comparison may favour it."
+            return _Rival(model, prepared, self._every_row(), note=note)
+        after = partial(unseen.rows_after, self.run, self.splits, prepared)
+        served, earlier = after(history.learned_until), after(history.trained_until)
+        if _count(served) >= min(ENOUGH_ROWS, _count(earlier)):
+            return _Rival(model, prepared, served, history.learned_until)
+        note = "The champion's counts include nearly all the test rows, so both are judged without catching up."
+        return _Rival(load(champion.fetch(AS_TRAINED)), prepared, earlier, history.trained_until, True, note)
+
+    def _obstacle(self, challenger: Model, champion: Champion) -> Check | None:
+        force = "To promote the challenger anyway, use `embedforest rollback --to`"
+        if not gate.same_meaning(champion.model.target, challenger.target):
+            return Check("meaning", False, f"the champion has another task or positive class. {force}")
+        try:
+            check_columns([file for files in self.splits.files.values() for file in files], champion.model.columns)
+        except InputError as error:
+            return Check("columns", False, f"the champion can't be scored: {str(error).rstrip('.')}. {force}")
+        return None
+
+    def _scores(self, model: Model, jobs: Jobs, report: Report) -> tuple[np.ndarray, Truth]:
+        rows = [int(mask.sum()) for _, mask in jobs]
+        scores, truths = zip(*self.run.map("gate", partial(score_prepared, model), jobs, rows, report), strict=True)
+        return np.concatenate(scores), Truth(*map(np.concatenate, zip(*truths, strict=True)))
+
+    def _latencies(self, models: Mapping[str, Model]) -> dict[str, float]:
+        columns = list(dict.fromkeys(name for model in models.values() for name in model.columns))
+        sample: pa.Table = first_rows(self.splits.files["train"][::-1], columns, SINGLE_ROWS)
+        return gate.one_row_latencies(models, sample)
+
+    def decide(self, challenger: Model, champion: Champion | None) -> Verdict:
+        if champion and (obstacle := self._obstacle(challenger, champion)):
+            return Verdict([obstacle], challenger, [], [], {})
+        rival = self._rival(champion) if champion else None
+        masks = rival.masks if rival else self._every_row()
+        if _count(masks) < gate.MIN_ROWS:
+            unseen_by = " that the champion didn't learn from" * bool(rival)
+            reason = f"there are {_count(masks)} test rows{unseen_by}, and the gate needs {gate.MIN_ROWS}"
+            return Verdict([Check("rows", False, reason)], challenger, [], [], {})
+        return self.run.step("gate", partial(self._compete, challenger, rival, masks))
+
+    def _compete(self, challenger: Model, rival: _Rival | None, masks: unseen.Masks, report: Report) -> Verdict:
+        """The champion's counts reach up to the gate's rows, so the challenger's may too, if that lowers its loss."""
+        settings, target = self.run.pipeline.retrain, target_of(self.prepared)
+        jobs = _jobs(self.prepared, masks, target.n_outputs)
+        raw, truth = self._scores(challenger, jobs, report)
+        constant = np.broadcast_to(target.base_score(np.array(self.prepared.manifest["totals"])), raw.shape)
+        models, scores, losses, newer = {CHALLENGER: challenger}, {CHALLENGER: raw, CONSTANT: constant}, {}, None
+        if settings.catch_up and self.splits.order and challenger.featuriser.n_counting:
+            until = rival.until if rival and self.splits.order == "time" else -np.inf
+            newer = count_newer_rows(self.run, self.prepared, challenger, until, report)
+            fresher = self._scores(newer.through(EARLIER), jobs, report)[0]
+            losses = {"without": metrics.loss(target, raw, truth), "with": metrics.loss(target, fresher, truth)}
+            if losses["with"] >= losses["without"]:
+                newer = None
+            elif not (rival and rival.as_trained):
+                scores[CHALLENGER] = fresher
+        if rival:
+            raw = self._scores(rival.model, _jobs(rival.prepared, masks, target.n_outputs), report)[0]
+            models[CHAMPION], scores[CHAMPION] = rival.model, gate.in_units_of(target, rival.model.target, raw)
+        checks = gate.judge(settings.gate, target, truth, scores, self._latencies(models))
+        verdict = Verdict(checks, challenger, jobs, [rival.note] if rival and rival.note else [], losses)
+        return verdict._replace(model=newer.through(LATER)) if newer and verdict.passed else verdict
+
+
+def _count(masks: Sequence[np.ndarray]) -> int:
+    return sum(int(mask.sum()) for mask in masks)
+
+
+def _jobs(prepared: Stage, masks: unseen.Masks, n_outputs: int) -> Jobs:
+    """Every part is a random sample, so the first few are one too."""
+    jobs = [(part, mask) for part, mask in zip(parts_of(prepared, "test"), masks, strict=True) if mask.any()]
+    return jobs[: 1 + np.searchsorted(np.cumsum([mask.sum() for _, mask in jobs]), MAX_VALUES // n_outputs)]

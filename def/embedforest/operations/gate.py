@@ -1,0 +1,97 @@
+"""The gate: whether a challenger may replace the champion, with a reason for each check."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from threadpoolctl import threadpool_limits
+
+from embedforest import spec
+from embedforest.serving.latency import SINGLE_ROWS, each_call_us
+from embedforest.serving.model import Model
+from embedforest.tasks import metrics
+from embedforest.tasks.calibration import miscalibration
+from embedforest.tasks.labels import encode_labels
+from embedforest.tasks.metrics import Truth
+from embedforest.tasks.target import Target, log_softmax
+
+CHALLENGER, CHAMPION, CONSTANT = "challenger", "champion", "constant"
+MIN_ROWS = 30  # a bootstrap of fewer says nothing
+TIMING_ROUNDS = 5
+UNKNOWN_CLASS = np.log(1e-6)  # a champion's log probability for a class that it never saw
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    reason: str
+    figures: Mapping[str, float] = {}
+
+
+def same_meaning(champion: Target, challenger: Target) -> bool:
+    """Whether callers could take one model's predictions for the other's."""
+    if champion.task != challenger.task or champion.task != "binary":
+        return champion.task == challenger.task
+    return bool(encode_labels(champion, pa.chunked_array([challenger.classes]))[1])
+
+
+def in_units_of(target: Target, own: Target, raw: np.ndarray) -> np.ndarray:
+    """Raw scores for the target `own`, as scores for `target`: each training scales labels and lists classes anew."""
+    if target.task != "multiclass":
+        return (raw * own.scale + own.centre - target.centre) / target.scale
+    padded = np.pad(log_softmax(raw), ((0, 0), (0, 1)), constant_values=UNKNOWN_CLASS)
+    return padded[:, [own.classes.index(name) if name in own.classes else -1 for name in target.classes]]
+
+
+def one_row_latencies(models: Mapping[str, Model], sample: pa.Table) -> dict[str, float]:
+    """Each model's median µs in its best round. They take turns, so that a busy moment doesn't favour either."""
+    rows = sample.slice(0, SINGLE_ROWS).to_pylist()
+    with threadpool_limits(1):
+        rounds = [[np.median(each_call_us(m.predict_one, rows)) for m in models.values()] for _ in range(TIMING_ROUNDS)]
+    return dict(zip(models, np.min(rounds, axis=0).tolist(), strict=True))
+
+
+def _loss_check(target: Target, truth: Truth, scores: Mapping[str, np.ndarray], rival: str, limit: float) -> Check:
+    (ours, weights), (theirs, _) = (metrics.group_losses(target, scores[name], truth) for name in (CHALLENGER, rival))
+    relative, (low, high) = metrics.relative_loss(ours, theirs)
+    loss, rival_loss = (float(each.sum() / max(weights.sum(), 1e-300)) for each in (ours, theirs))
+    return Check(
+        "loss" if rival == CHAMPION else "skill",
+        high < limit,
+        f"{metrics.LOSS_NAMES[target.task]} {loss:.5g} is {relative:.2f}% of the {rival}'s {rival_loss:.5g} on "
+        f"{len(truth.labels):,} rows; the 95% interval, {low:.2f} to {high:.2f}, must end below {limit:g}",
+        {"challenger": loss, rival: rival_loss, "relative": relative, "low": low, "high": high},
+    )
+
+
+def _calibration_check(target: Target, truth: Truth, scores: Mapping[str, np.ndarray], limit: float) -> Check:
+    """When the log has moved under both models, turning the challenger away would keep the worse one serving."""
+    errors = {name: miscalibration(target, raw, truth) for name, raw in scores.items() if name != CONSTANT}
+    reason = f"the error beyond chance, {errors[CHALLENGER]:.3f}, must be at most {limit:g}"
+    reason += f" or the champion's {errors[CHAMPION]:.3f}" if CHAMPION in errors else ""
+    return Check("calibration", errors[CHALLENGER] <= max(limit, errors.get(CHAMPION, 0)), reason, errors)
+
+
+def _latency_check(settings: spec.Gate, latencies: Mapping[str, float]) -> Check:
+    ours, limit = latencies[CHALLENGER], settings.max_latency_us
+    reason = f"one row takes {ours:.1f} µs, which must be at most {limit:,g}"
+    if CHAMPION in latencies:
+        limit = min(limit, settings.max_latency_ratio * latencies[CHAMPION])
+        reason += f" and {settings.max_latency_ratio:g} times the champion's {latencies[CHAMPION]:.1f}"
+    return Check("latency", ours <= limit, reason, latencies)
+
+
+def judge(
+    settings: spec.Gate, target: Target, truth: Truth, scores: Mapping[str, np.ndarray], latencies: Mapping[str, float]
+) -> list[Check]:
+    """`scores` has the challenger's, the best constant's and, unless this is the first model, the champion's.
+
+    Every challenger must beat the constant, so that rows on which both models fail can't promote it.
+    """
+    checks = [_loss_check(target, truth, scores, CONSTANT, max(settings.max_relative_loss, 100))]
+    if CHAMPION in scores:
+        checks.append(_loss_check(target, truth, scores, CHAMPION, settings.max_relative_loss))
+    if target.task != "ranking":
+        checks.append(_calibration_check(target, truth, scores, settings.max_calibration_error))
+    return [*checks, _latency_check(settings, latencies)]
