@@ -65,14 +65,15 @@ def log_results(tracker: Tracker, report: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _curves_of(report: Mapping[str, Any], name: str) -> list[str]:
-    """A curve is named for a network, or for an engine and a set of trees; a model is named for its engine."""
-    sources, curves = report["models"][name]["weights"], report["curves"]
+    """The curves of what was trained for this model. A blend of others has none."""
+    curves, engine = report["curves"], name.rpartition("_")[2]
     if name == "deep_crossing":
         return [name if name in curves else "embeddings"]
     if name == "forest_without_embeddings":
-        return [curve for curve in curves if curve.partition("_")[2] in sources][:1]
-    own = [curve for curve in curves if curve == name or curve.startswith(name.rpartition("_")[2])]
-    return ["embeddings", *own]
+        return [curve for curve in curves if curve.endswith("_plain")][:1]
+    if name.startswith("two_step"):
+        return ["embeddings", *(curve for curve in curves if curve.startswith(engine))]
+    return [curve for curve in curves if curve.startswith("refine") and curve.removeprefix("refine_") in name]
 
 
 def _log_child(client: Any, tracker: Tracker, report: Mapping[str, Any], name: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,9 @@ from embedforest.stages.fit_features import fit_features
 from embedforest.stages.forest import train_forest
 from embedforest.stages.network import train_network
 from embedforest.stages.prepare import inputs_of, prepare, target_of
+from embedforest.stages.refine import refine_forests
 from embedforest.stages.run import Run, Stage, open_run
+from embedforest.stages.segments import train_segments
 from embedforest.tables.sources import first_rows
 from embedforest.tasks.metrics import LOSS_NAMES
 
@@ -77,7 +80,8 @@ def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, A
             f"{e}_{name}": curve
             for e, stage in trained.forests.items()
             for name, curve in stage.manifest["curves"].items()
-        },
+        }
+        | {f"refine_{engine}": stage.manifest["curve"] for engine, stage in trained.refined.items()},
     }
 
 
@@ -107,4 +111,6 @@ def train_stages(
     embedded = embed(run, features, featurised, network)
     engines = dict.fromkeys(run.pipeline.forest.engine)
     forests: dict[str, Any] = {e: train_forest(run, e, prepared, features, featurised, embedded) for e in engines}
-    return Trained(prepared, features, featurised, network, embedded, forests)
+    trained = Trained(prepared, features, featurised, network, embedded, forests)
+    trained = replace(trained, refined=refine_forests(run, trained))
+    return replace(trained, segments=train_segments(run, trained))
