@@ -25,7 +25,7 @@ from embedforest.stages.fit_features import SAMPLE_ROWS
 from embedforest.stages.parts import MAX_STOPPING_ROWS
 from embedforest.tables.sources import SourceFile, check_columns
 
-TASK_BYTES, TORCH_BYTES, DRIVER_BYTES = 0.45 * GB, 0.65 * GB, 0.55 * GB  # processes with their libraries loaded
+TASK_BYTES, TORCH_BYTES, DRIVER_BYTES = 0.45 * GB, 0.65 * GB, 1.0 * GB  # processes with their libraries loaded
 SIDE_BYTES = 45  # a prepared row's label, weights, hashes and time
 TOKEN_BYTES = 8  # for each byte of text
 TEXT_RATIO, CODE_RATIO = 0.45, 0.9  # as stored, of their size in memory
@@ -62,7 +62,7 @@ def _stages(extent: Extent, text: float, available: float) -> Iterator[StagePlan
     raw = text + 8 * len(inputs.fields) + numbers + SIDE_BYTES
     stored = rows * (TEXT_RATIO * text + CODE_RATIO * numbers + 20)
     note = f"spills {stored * (1 + (rows > 64 * shard)) * 1.5 / GB:,.1f} GB more while it runs"
-    yield StagePlan("prepare", stored, TASK_BYTES + 5 * shard * raw, DRIVER_BYTES + 3 * shard * raw, tasks, note)
+    yield StagePlan("prepare", stored, TASK_BYTES + 5 * shard * raw, TASK_BYTES + 4 * shard * raw, tasks, note)
 
     slots, terms = TIME_BUCKETS if pipeline.data.time else FOLDS, max(outline.counts.shape[2], 2)
     families = len(outline.families) if pipeline.features.counting else len(inputs.category)
@@ -72,8 +72,8 @@ def _stages(extent: Extent, text: float, available: float) -> Iterator[StagePlan
     tables = 4 * keys * (slots + 1) * outline.counts.shape[2] + index + weights
     reading = part * (3 * raw + 24 * len(inputs.fields) + 32 * families)
     sample = min(part, SAMPLE_ROWS) * (raw + TOKEN_BYTES * text + 12 * outline.n_columns)
-    driver = DRIVER_BYTES + sample + tables + max(sums + 60 * keys, 2 * weights + reading)
-    yield StagePlan("features", tables, TASK_BYTES + reading + sums + index + 50 * keys, driver, tasks)
+    driver = TASK_BYTES + sample + tables + max(sums + 60 * keys, 2 * weights + reading)
+    yield StagePlan("features", tables, TASK_BYTES + reading + 1.4 * sums + index + 50 * keys, driver, tasks)
 
     coded = rows * (TEXT_RATIO * text + CODE_RATIO * outline.n_columns + 10)
     worker = TASK_BYTES + tables + reading + 4 * part * outline.n_columns
@@ -108,7 +108,7 @@ def _stages(extent: Extent, text: float, available: float) -> Iterator[StagePlan
 
     test_part = shard if pipeline.data.test else extent.part_rows(extent.rows["test"])
     worker = PROCESS_BYTES + 3 * layout.table.nbytes + test_part * (4 * columns + 3 * text)
-    yield StagePlan("evaluate", 0, worker, DRIVER_BYTES + 1.3 * tables + 4 * layout.table.nbytes, tasks)
+    yield StagePlan("evaluate", 0, worker, DRIVER_BYTES + 1.6 * tables + 4 * layout.table.nbytes, tasks)
 
 
 def plan_pipeline(pipeline: Pipeline, memory_gb: float | None = None) -> list[StagePlan]:
