@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from embedforest.errors import InputError, RunError
+from embedforest.redaction import redacted
 
 app = typer.Typer(
     help="Train Deep Embedding Forests on large logs, and serve them on CPUs.",
@@ -24,6 +25,8 @@ Header = Annotated[str, Option(help="Names for the columns of files without a he
 Workers = Annotated[int, Option(min=1, help="More than one runs on Ray.")]
 PipelineFile = Annotated[str, Argument(help="The pipeline file.")]
 Overrides = Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")]
+AsOf = Annotated[str | None, Option(help="End the window at this date or time (ISO 8601), not now.")]
+TickFolder = Annotated[str | None, Option(help="For the lock and the work. By default, runs/NAME by the pipeline.")]
 DEMO_ROWS = 60_000
 
 
@@ -38,8 +41,7 @@ def demo(out: Annotated[str, Option(help="Where the log and the model go.")] = "
     row = {name: round(value, 2) if isinstance(value, float) else value for name, value in row.items()}
     row["time"] = str(row["time"])
     tools = os.path.dirname(sys.executable)
-    store = "" if "MLFLOW_TRACKING_URI" in os.environ else " --backend-store-uri sqlite:///mlflow.db"
-    print(f"\nOpen the dashboard, then browse to http://127.0.0.1:5000:\n\n  {tools}/mlflow ui{store}\n")
+    print(f"\nOpen the dashboard:\n\n  {tools}/embedforest dashboard\n")
     print(f"Score a row, in {sys.executable}:\n\n  import embedforest")
     print(f"  model = embedforest.load({out + '/model'!r})\n  model.predict_one({row!r})")
 
@@ -166,6 +168,69 @@ def generate(
     print(f"Wrote {rows:,} rows and a pipeline file to {out}. The best possible log loss is {best:.4f}.")
 
 
+@app.command()
+def dashboard(
+    port: Annotated[int, Option(min=1, max=65_535)] = 5000,
+    browser: Annotated[bool, Option(help="Open it in a browser.")] = True,
+) -> None:
+    """Open MLflow's dashboard on the runs in MLFLOW_TRACKING_URI, or else in this folder."""
+    from embedforest.operations.dashboard import open_dashboard
+
+    raise typer.Exit(open_dashboard(port, browser))
+
+
+@app.command()
+def submit(
+    pipeline: PipelineFile,
+    address: Annotated[str, Option(help="The cluster's Jobs API, such as http://127.0.0.1:8265.")],
+    out: Annotated[str | None, Option(help="The run's folder. By default, in the data's bucket.")] = None,
+    overrides: Overrides = None,
+    retrain: Annotated[bool, Option("--retrain", help="Run a tick of retraining, not a training.")] = False,
+    as_of: AsOf = None,
+    detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
+    job_id: Annotated[str | None, Option(help="If a job has this id already, follow it and start none.")] = None,
+    shared_paths: Annotated[bool, Option("--shared-paths", help="Every node mounts these local paths.")] = False,
+) -> None:
+    """Train on a Ray cluster: ship the pipeline and this package, stream the logs, and exit with the job's status."""
+    from embedforest.operations.submit import Job, submit
+
+    job = Job(pipeline, overrides or (), out, retrain, as_of, shared_paths)
+    raise typer.Exit(submit(job, address, job_id, detach))
+
+
+@app.command()
+def retrain(pipeline: PipelineFile, as_of: AsOf = None, out: TickFolder = None, overrides: Overrides = None) -> None:
+    """Do one tick: train on the newest data, register the model, and make it champion if it passes the gate."""
+    from embedforest.operations.retrain import retrain
+
+    retrain(pipeline, out, overrides or (), as_of)
+
+
+@app.command()
+def schedule(
+    pipeline: PipelineFile,
+    cron: Annotated[str | None, Option(help="Such as '0 3 * * *'. By default, retrain.cron.")] = None,
+    timezone: Annotated[str | None, Option(help="Such as Europe/Paris. By default, retrain.timezone.")] = None,
+    out: TickFolder = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run `retrain` on a cron schedule, until stopped."""
+    from embedforest.operations.schedule import schedule
+
+    schedule(pipeline, out, overrides or (), cron, timezone)
+
+
+@app.command()
+def rollback(
+    name: Annotated[str | None, Argument(help="A pipeline file or a registered model; optional if only one.")] = None,
+    to: Annotated[int | None, Option(min=1, help="Make this version the champion instead.")] = None,
+) -> None:
+    """Give the `champion` alias back to the version that had it before."""
+    from embedforest.operations.versions import rollback
+
+    print(rollback(name, to))
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job releases its lock and workers
     try:
@@ -175,4 +240,4 @@ def main() -> None:
 
         if not isinstance(error, InputError | RunError) and not is_failure(error):
             raise
-        sys.exit(f"Error: {error}")
+        sys.exit(redacted(f"Error: {error}"))

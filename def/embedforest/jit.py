@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @cache
-def _digest(folder: Path) -> str:
+def folder_digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[:8]
 
 
@@ -34,7 +34,7 @@ def inner_loop(function: F) -> F:
 
 
 def _compiled(function: F, **options: Any) -> F:
-    function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)).parent)}"
+    function.__qualname__ += f"_{folder_digest(Path(inspect.getfile(function)).parent)}"
     compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
     with suppress(RuntimeError):  # no folder is writable, so every process compiles for itself
         compiled.enable_caching()

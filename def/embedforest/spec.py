@@ -167,6 +167,7 @@ class Gate(Section):
 
 class Retrain(Section):
     window: Annotated[timedelta, Field(ge=timedelta(hours=1))] | None = None
+    delay: Annotated[timedelta, Field(ge=timedelta(0))] | None = None
     partition_timezone: ZoneInfo = ZoneInfo("UTC")
     max_volume_ratio: Annotated[float, Field(gt=1)] = 3.0
     max_label_ratio: Annotated[float, Field(gt=1)] = 2.0

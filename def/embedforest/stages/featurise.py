@@ -14,6 +14,7 @@ from embedforest.reporting.progress import Report
 from embedforest.stages.fit_features import featuriser_of
 from embedforest.stages.parts import TRUTH, Part, field_name, matrix_of, packed_rows, parts_of, table_of, write_part
 from embedforest.stages.prepare import SPLITS
+from embedforest.stages.row_keys import input_hashes
 from embedforest.stages.run import Manifest, Run, Stage
 from embedforest.stages.shards import shard_of
 
@@ -26,7 +27,9 @@ def _held_out(units: np.ndarray, share: float, local_units: bool) -> np.ndarray:
     return draws <= (np.quantile(draws, share, method="lower") if local_units and share else share)
 
 
-def _featurise(features: Stage, folder: str, share: float, ranking: bool, job: tuple[str, int, Part]) -> dict[str, int]:
+def _featurise(
+    features: Stage, folder: str, share: float, ranking: bool, lasting: bool, job: tuple[str, int, Part]
+) -> dict[str, int]:
     split, number, part = job
     featuriser, slots, table = featuriser_of(features), Slots(**features.manifest["slots"]), part.read()
     shard = shard_of(featuriser.inputs, slots, table)
@@ -34,29 +37,33 @@ def _featurise(features: Stage, folder: str, share: float, ranking: bool, job: t
     ids, codes, linear = map(np.concatenate, zip(*blocks, strict=True))
     kept = [*map(field_name, range(featuriser.inputs.n_bags)), *TRUTH, "segment"]
     columns = {name: table[name] for name in kept if name in table.column_names}
+    units = shard.truth.groups if ranking else shard.units
+    if lasting and not ranking and split == "train":
+        units = np.where(units == table["row"].to_numpy(), input_hashes(shard), units)
     table = table_of(columns | {"ids": ids, "codes": codes, "linear": linear})
     if split != "train":
         return {split: write_part(folder, split, number, table)}
-    held = _held_out(shard.truth.groups if ranking else shard.units, share, ranking or slots.field is None)
+    held = _held_out(units, share, not lasting and (ranking or slots.field is None))
     roles = {"fit": ~held, "held_out": held}
     return {role: write_part(folder, role, number, table.filter(rows)) for role, rows in roles.items()}
 
 
-def featurise(run: Run, prepared: Stage, features: Stage) -> Stage:
+def featurise(run: Run, prepared: Stage, features: Stage, lasting_roles: bool = False) -> Stage:
+    """With `lasting_roles` a row has the same role in every run, as a network that is reused needs."""
     forest = run.pipeline.forest
     share = forest.held_out_share if forest.rows == "held_out" else 0.0
 
     def work(folder: str, report: Report) -> Manifest:
         jobs = [(split, n, part) for split in SPLITS for n, part in enumerate(parts_of(prepared, split))]
         sizes = {kind: [0] * len(prepared.manifest["parts"]["train"]) for kind in KINDS}
-        write = partial(_featurise, features, folder, share, run.pipeline.task == "ranking")
+        write = partial(_featurise, features, folder, share, run.pipeline.task == "ranking", lasting_roles)
         written = run.resumable_map("featurise", write, jobs, [part.rows for *_, part in jobs], report, folder)
         for (_, number, _), rows in zip(jobs, written, strict=True):
             for kind, count in rows.items():
                 sizes[kind][number] = count
         return {"parts": sizes}
 
-    return run.stage("featurise", [features, share], work)
+    return run.stage("featurise", [features, share, lasting_roles], work)
 
 
 def encoded_of(featuriser: Featuriser, table: pa.Table) -> Encoded:

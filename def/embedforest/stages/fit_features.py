@@ -119,7 +119,8 @@ def _fit_linear(
     return replace(featuriser, linear_weights=models.weights)
 
 
-def fit_features(run: Run, prepared: Stage) -> Stage:
+def fit_features(run: Run, prepared: Stage, families: list[list[int]] | None = None) -> Stage:
+    """`families` are the combinations to count, if they are not to be chosen."""
     settings, data = run.pipeline.features, run.pipeline.data
 
     def work(folder: str, report: Report) -> Manifest:
@@ -130,7 +131,8 @@ def fit_features(run: Run, prepared: Stage) -> Stage:
             read_shard(inputs, slots, parts[0]._replace(end=min(parts[0].end, SAMPLE_ROWS))),
         )
         featuriser = _label_free(settings, inputs, target.n_outputs, sample)
-        featuriser = replace(featuriser, families=_choose_families(settings, counter, featuriser, sample))
+        chosen = counting.families_of(families) if families else _choose_families(settings, counter, featuriser, sample)
+        featuriser = replace(featuriser, families=chosen)
         report("choose combinations", sample.rows.size, sample.rows.size)
         featuriser, totals, vocabulary_sizes = count_keys(run, counter, featuriser, parts, report)
         base = target.base_score(slots.visible() @ totals).astype(np.float32)
@@ -156,7 +158,7 @@ def fit_features(run: Run, prepared: Stage) -> Stage:
             "counted": [[atoms[atom] for atom in family if atom >= 0] for family in featuriser.families],
         }
 
-    return run.stage("features", [prepared, settings.model_dump(), data.label_delay], work)
+    return run.stage("features", [prepared, settings.model_dump(), data.label_delay, families], work)
 
 
 def featuriser_of(features: Stage) -> Featuriser:

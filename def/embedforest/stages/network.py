@@ -33,18 +33,35 @@ def example_readers(featuriser: Featuriser, parts: Sequence[Part]) -> list[Calla
     return [cache(reader) if total_rows(parts) <= CACHED_ROWS else reader for reader in readers]
 
 
-def _train(
-    pipeline: spec.Pipeline, prepared: Stage, features: Stage, featurised: Stage, folder: str, gang: Gang
-) -> Manifest:
+def layout_of(settings: spec.Network, features: Stage, featurised: Stage) -> Embedding:
     from embedforest.network.layout import plan_embedding
+
+    sample = matrix_of(parts_of(featurised, "fit", "held_out")[0].read(), "codes", np.uint8)
+    return plan_embedding(settings, outline_of(features), features.manifest["vocabulary_sizes"], sample)
+
+
+def write_network(folder: str, name: str, layer: Embedding, deep: DeepLayers) -> None:
+    numbered = {f"{kind}_{n}": array for kind in LAYER_PARTS for n, array in enumerate(getattr(deep, kind))}
+    storage.write_arrays(f"{folder}/{name}.npz", layer._asdict() | numbered | {"gate": deep.gate})
+
+
+def _train(
+    pipeline: spec.Pipeline,
+    prepared: Stage,
+    features: Stage,
+    featurised: Stage,
+    start: Stage | None,
+    folder: str,
+    gang: Gang,
+) -> Manifest:
     from embedforest.network.loop import NetworkJob, fit_network
+    from embedforest.network.resuming import resume_network
 
     settings, featuriser, everything = pipeline.network, outline_of(features), parts_of(featurised, "fit", "held_out")
     plans = {EMBEDDINGS: parts_of(featurised, "fit")}
     if pipeline.forest.rows == "held_out" or settings.head:
         plans[BASELINE] = everything
-    sample = matrix_of(everything[0].read(), "codes", np.uint8)
-    layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], sample)
+    layout = layout_of(settings, features, featurised)
     valid = example_readers(featuriser, share(parts_of(featurised, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS))
 
     def fit(name: str, parts: list[Part]) -> list[float]:
@@ -67,24 +84,26 @@ def _train(
             seed=pipeline.seed,
             checkpoint=scratch(folder, f"{name}.pt"),
         )
-        model, curve = fit_network(job, gang)
+        if start:
+            model, curve = resume_network(job, gang, *network_of(start, name), start.manifest["frozen"])
+        else:
+            model, curve = fit_network(job, gang)
         if gang.rank == 0:
-            layer, deep = model.export()
-            numbered = {f"{kind}_{n}": array for kind in LAYER_PARTS for n, array in enumerate(getattr(deep, kind))}
-            storage.write_arrays(f"{folder}/{name}.npz", layer._asdict() | numbered | {"gate": deep.gate})
+            write_network(folder, name, *model.export())
         return curve
 
     return {"curves": {name: once(gang, scratch(folder, name), partial(fit, name, plans[name])) for name in plans}}
 
 
-def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage) -> Stage:
+def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage, start: Stage | None = None) -> Stage:
+    """`start` holds networks to carry on from, in this stage's own format."""
     pipeline, settings = run.pipeline, run.pipeline.network
 
     def work(folder: str, report: Report) -> Manifest:
-        train = partial(_train, pipeline, prepared, features, featurised, folder)
+        train = partial(_train, pipeline, prepared, features, featurised, start, folder)
         return run.gang(train, settings.workers, report, torch=True, gpu=settings.gpu)
 
-    return run.stage("network", [featurised, settings.model_dump(exclude={"workers", "gpu"})], work)
+    return run.stage("network", [featurised, start, settings.model_dump(exclude={"workers", "gpu"})], work)
 
 
 def network_of(network: Stage, name: str) -> tuple[Embedding, DeepLayers]:
