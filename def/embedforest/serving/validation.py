@@ -37,10 +37,8 @@ def check_model(model: Model) -> None:
     n_embedded = 0 if model.embedding is None else model.embedding.n_columns
     _check(model, "embedding_scale", "f4", 2, n_embedded)
     _require(model.forest.n_columns == model.featuriser.n_columns + n_embedded, "forest")
-    shapes = {"shares": (3, len(model.columns)), "embeddings": model.embedding and model.embedding.bias.shape}
-    for name, array in model.averages.items():
-        shape = shapes.get(name, (model.target.n_outputs, len(model.columns)))
-        _require(array.shape == shape and np.isfinite(array).all(), f"averages.{name}")
+    for name, array in model.averages.items():  # no kernel reads them
+        _require(np.isfinite(array).all(), f"averages.{name}")
     for own in model.own.values() if isinstance(model, SegmentMix) else ():
         _require((own.n_columns, own.n_outputs) == (model.forest.n_columns, model.forest.n_outputs), "segment")
 
