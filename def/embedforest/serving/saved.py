@@ -95,7 +95,7 @@ def load(location: str | os.PathLike[str]) -> Model:
 def _checking(folder: str) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (FileNotFoundError, EOFError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"The model at {folder} is damaged ({cause}). Copy it again, or retrain.") from None
 

@@ -1,5 +1,6 @@
 """Everything the kernels assume about a model's arrays."""
 
+import math
 from typing import get_args
 
 import numpy as np
@@ -31,6 +32,7 @@ def _check(owner: object, name: str, dtype: str, *shape: int | None, within: ran
 
 def check_model(model: Model) -> None:
     _require(model.target.task in get_args(Task) and model.target.n_outputs == model.forest.n_outputs, "target")
+    _check_settings(model)
     _check_featuriser(model)
     if model.embedding is not None:
         _check_embedding(model)
@@ -41,6 +43,15 @@ def check_model(model: Model) -> None:
         _require(np.isfinite(array).all(), f"averages.{name}")
     for own in model.own.values() if isinstance(model, SegmentMix) else ():
         _require((own.n_columns, own.n_outputs) == (model.forest.n_columns, model.forest.n_outputs), "segment")
+
+
+def _check_settings(model: Model) -> None:
+    target, inputs = model.target, model.featuriser.inputs
+    kinds = [inputs.text, inputs.lists, inputs.category, inputs.numeric, inputs.timestamp]
+    for names in (target.classes, *kinds, inputs.caseless, *inputs.headers):
+        _require(isinstance(names, list) and all(isinstance(name, str) for name in names), "a list of names")
+    _require(isinstance(inputs.time_format, str | None), "time_format")
+    _require(math.isfinite(target.centre) and math.isfinite(target.scale), "target")
 
 
 def _check_featuriser(model: Model) -> None:
