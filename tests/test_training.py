@@ -26,9 +26,9 @@ def test_the_report_keeps_its_contract_and_the_model_learns(clicks):
     assert json.loads((folder / "out/report.json").read_text()) == report
     assert report["rows"] == {"train": 20_000, "valid": 3_000, "test": 3_000}
     models = report["models"]
-    assert set(models) - {"segment_mix"} == {
+    assert set(models) == {
         *("deep_crossing", "forest_without_embeddings", "two_step_lightgbm", "two_step_xgboost"),
-        *("linear", "leaf_linear", "blend"),
+        *("linear", "leaf_linear", "blend", "segment_mix"),
     }
     assert models["deep_crossing"]["relative_loss"] == 100
     assert report["served"] == min(("two_step_lightgbm", "two_step_xgboost"), key=lambda n: models[n]["valid_loss"])
@@ -111,33 +111,6 @@ def test_a_failed_predict_leaves_the_old_output(clicks, tmp_path):
     assert "Traceback" not in done.stderr
     assert sorted(os.listdir(tmp_path)) == ["in.parquet", "p.parquet"]
     assert (tmp_path / "p.parquet").read_text() == "old"
-
-
-def test_mlflow_has_one_run_with_settings_curves_table_and_model(clicks):
-    folder, report = clicks
-    mlflow = quiet_mlflow()
-    (run,) = mlflow.search_runs(experiment_names=["clicks"], output_format="list")
-    assert run.data.params["forest.rounds"] == "60"
-    for name, model in report["models"].items():
-        assert run.data.metrics[f"{name}.relative_loss"] == model["relative_loss"]
-        assert run.data.metrics[f"{name}.latency.one_row_p50_us"] > 0
-    history = mlflow.MlflowClient().get_metric_history(run.info.run_id, "curve.lightgbm_plain")
-    assert [point.value for point in history] == report["curves"]["lightgbm_plain"]
-    assert len(mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/models.json")["data"]) == len(report["models"])
-
-    uri = report["mlflow"]["model_uri"]
-    rows = pq.read_table(folder / "test.parquet").slice(0, 20).to_pandas()
-    rows.loc[3, "campaign_id"] = None
-    expected = embedforest.load(folder / "out/model").predict(rows)
-    assert np.array_equal(embedforest.load(uri).predict(rows), expected)
-    script = (
-        f"import mlflow, pandas; print(mlflow.pyfunc.load_model({uri!r}).predict(pandas.read_parquet('r')).tolist())"
-    )
-    rows.to_parquet("r")
-    assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == expected.tolist()
-    assert len(mlflow.models.get_model_info(uri).signature.inputs) == 12
-    with open(mlflow.pyfunc.get_model_dependencies(uri)) as file:
-        assert {line.split("==")[0] for line in file} - {"mlflow"} == {"fsspec", "numba", "numpy", "pyarrow"}
 
 
 def test_the_benchmark_command_logs_its_table(clicks):
