@@ -132,6 +132,8 @@ class Nodes:
         does, and `left` is negative in a leaf.
         """
         left, right = fields["left"], fields["right"]
+        links = np.concatenate([roots, left[left >= 0], right[left >= 0]])
+        _require(((links >= 0) & (links < len(left))).all(), "left", "should link to nodes of the forest")
         levels, trees = [np.asarray(roots, np.int64)], [np.arange(len(roots))]
         reached = 0
         while (is_split := left[levels[-1]] >= 0).any():
