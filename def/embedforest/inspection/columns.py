@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embedforest.features import overlap
+from embedforest.features import linear, overlap
 from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.quantising import LEVELS
@@ -18,12 +18,30 @@ MIXTURES = LINEAR, HEAD, NUMBERS = range(-3, 0)
 
 class StackColumn(NamedTuple):
     name: str
-    sources: tuple[int, ...]  # which share it equally: places in the model's `columns`, or MIXTURES
+    sources: tuple[int, ...]  # places in the model's `columns`, or MIXTURES
 
 
 def quoted(name: str) -> str:
     """A name as it can stand in one line of a terminal or of the dump: bare if it is a plain word."""
     return name if name.isidentifier() and name.isprintable() else repr(name)
+
+
+class Links:
+    """From columns to their sources, ordered by source. Each column's shares sum to 1, and are even unless given."""
+
+    def __init__(self, sources: list[tuple[int, ...]], n_inputs: int, shares: np.ndarray | None) -> None:
+        links = sorted((source, column) for column, own in enumerate(sources) for source in own)
+        self.sources, self.columns = np.array(links, np.int64).reshape(-1, 2).T
+        self.n_inputs, self.even = n_inputs, 1 / np.bincount(self.columns)[self.columns]
+        self.shares = self.even if shares is None else shares
+
+    def to_inputs(self, values: np.ndarray) -> np.ndarray:
+        """Sum (..., the first so many columns) to (..., input columns), leaving out what is due to MIXTURES."""
+        used = (self.sources >= 0) & (self.columns < values.shape[-1])
+        sources, firsts = np.unique(self.sources[used], return_index=True)
+        sums = np.zeros((*values.shape[:-1], self.n_inputs))
+        sums[..., sources] = np.add.reduceat(values[..., self.columns[used]] * self.shares[used], firsts, -1)
+        return sums
 
 
 class StackColumns:
@@ -39,13 +57,18 @@ class StackColumns:
         self.columns = list(self._plain(model.featuriser))
         if model.embedding is not None:
             self.columns += self._embedded(model.embedding)
-        links = [
-            (source, number, 1 / len(column.sources))
-            for number, column in enumerate(self.columns)
-            for source in column.sources
-        ]
-        # Each link of a stack column to a source, ordered by source.
-        self.link_sources, self.link_columns, self.link_shares = map(np.array, zip(*sorted(links), strict=True))
+        self.links = Links([each.sources for each in self.columns], len(self.inputs), model.averages.get("links"))
+        self.term_links = Links(
+            self._term_sources(model.featuriser), len(self.inputs), model.averages.get("term_links")
+        )
+
+    def _term_sources(self, featuriser: Featuriser) -> list[tuple[int, ...]]:
+        """For the linear score's groups of terms, in the order of `Mixtures.terms`."""
+        keys = [*featuriser.families] * int(featuriser.term_kinds[linear.KEY])
+        bins = self.columns[: featuriser.n_free] * int(featuriser.term_kinds[linear.BIN])
+        texts = [[bag] for bag in range(featuriser.inputs.n_bags)] + [*featuriser.pairs[: linear.MAX_CROSSED_PAIRS]]
+        hashed = [self._made("", *(self.atoms[atom] for atom in group if atom >= 0)) for group in keys + texts]
+        return [each.sources for each in bins + hashed]
 
     def _made(self, function: str, *of: StackColumn) -> StackColumn:
         sources = dict.fromkeys(source for each in of for source in each.sources)
@@ -81,16 +104,6 @@ class StackColumns:
             yield from (self._made(f"embedding_{unit}", each) for unit in range(layer.bias.shape[1]))
         yield from (self._made("dot", embeddings[first], embeddings[second]) for first, second in layer.dot_pairs)
         yield from self._scores("head", HEAD, len(layer.head_bias))
-
-    def to_inputs(self, values: np.ndarray) -> np.ndarray:
-        """Sum (..., the first so many stack columns) to (..., input columns), leaving out what is due to MIXTURES."""
-        links = (self.link_sources >= 0) & (self.link_columns < values.shape[-1])
-        sources, firsts = np.unique(self.link_sources[links], return_index=True)
-        sums = np.zeros((*values.shape[:-1], len(self.inputs)))
-        sums[..., sources] = np.add.reduceat(
-            values[..., self.link_columns[links]] * self.link_shares[links], firsts, -1
-        )
-        return sums
 
     def cut_values(self, columns: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
         """Thresholds on codes as the largest value that goes left, in each column's own units."""

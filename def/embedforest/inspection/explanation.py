@@ -21,7 +21,7 @@ from embedforest.tables.columns import as_table
 class Explanation:
     """`scores` is `base` plus the sum of `contributions` over its columns. Multiclass adds a last axis of classes.
 
-    A score is log odds for a binary task, a logit for multiclass, and otherwise the prediction itself.
+    A score is log odds for a binary task, logits that sum to 0 for multiclass, and otherwise the prediction itself.
     """
 
     columns: list[str]
@@ -81,6 +81,9 @@ class Explainer:
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if threads > 1 else map)(explain_block, range(0, table.num_rows, size)))
         scores = scores * target.scale + target.centre
-        if target.task != "multiclass":
+        if target.task == "multiclass":  # what moves every class alike changes no probability
+            contributions -= contributions.mean(axis=2, keepdims=True)
+            scores -= scores.mean(axis=1, keepdims=True)
+        else:
             contributions, scores = contributions[..., 0], scores[:, 0]
         return Explanation(model.columns, contributions, scores - contributions.sum(axis=1), scores)

@@ -39,7 +39,7 @@ def _ranked(names: list[str], gains: np.ndarray, splits: np.ndarray) -> list[Ran
 
 
 class Importance:
-    """A stack column's gain and splits go to its sources in equal shares, or a mixture's in the model's `shares`."""
+    """A stack column's gain and splits go to its sources in the shares that the model's `averages` hold."""
 
     def __init__(self, stack: StackColumns) -> None:
         self.stack, size = stack, len(stack.columns)
@@ -61,7 +61,7 @@ class Importance:
         stack, n_inputs = self.stack, len(self.stack.inputs)
         mixed = stack.model.averages.get("shares", np.full((len(MIXTURES), n_inputs), 1 / n_inputs))
         sources = sparse.vstack([sparse.eye_array(n_inputs), sparse.csr_array(mixed)])
-        links = stack.link_shares, (stack.link_columns, stack.link_sources % sources.shape[0])
+        links = stack.links.shares, (stack.links.columns, stack.links.sources % sources.shape[0])
         return sparse.csr_array(links, (len(stack.columns), sources.shape[0])) @ sources
 
     def of_inputs(self) -> list[Ranked]:
@@ -74,7 +74,7 @@ class Importance:
     def pairs(self, most: int) -> list[Pair]:
         """A pair counts once where a split on one is the child of a split on the other, or a split reads both."""
         n_sources = np.array([len(column.sources) for column in self.stack.columns])
-        # These weights make the pairs within one column's sources sum to 1 a split.
+        # With even shares, these weights make the pairs within one column's sources sum to 1 a split.
         within = np.where(n_sources > 1, self._splits * n_sources / np.maximum(n_sources - 1, 1), 0)
         ordered = self._shares.T @ (self._follows + sparse.diags_array(within)) @ self._shares
         counts, names = sparse.triu(ordered + ordered.T, 1).tocoo(), self.stack.inputs

@@ -3,9 +3,7 @@
 Arrays are (rows, outputs, columns).
 """
 
-from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -15,20 +13,23 @@ from embedforest.features.rows import Rows
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END
 from embedforest.inspection.columns import StackColumns
 from embedforest.serving.model import Model
-from embedforest.tables.columns import as_table
 
 BLOCK_VALUES = 1 << 22  # rows x outputs x stack columns at a time
-AVERAGED_ROWS = 1_024
 
 
 def block_rows(model: Model) -> int:
     return int(np.clip(BLOCK_VALUES // (model.target.n_outputs * model.forest.n_columns), 1, 256))
 
 
+def proportions(sizes: np.ndarray) -> np.ndarray:
+    """Along the last axis; even where all are 0."""
+    sizes = sizes + ~sizes.any(axis=-1, keepdims=True)
+    return sizes / sizes.sum(axis=-1, keepdims=True)
+
+
 def _shares(parts: np.ndarray) -> np.ndarray:
     """How a sum's parts divide the credit for what it leads to: those that push its way share by their size."""
-    pushing = np.maximum(parts * np.sign(parts.sum(axis=-1, keepdims=True)), 0) + 1e-100
-    return pushing / pushing.sum(axis=-1, keepdims=True)
+    return proportions(np.maximum(parts * np.sign(parts.sum(axis=-1, keepdims=True)), 0))
 
 
 class Mixtures:
@@ -37,45 +38,36 @@ class Mixtures:
     def __init__(self, stack: StackColumns, rows: Rows) -> None:
         self.stack, self.model, self.rows = stack, stack.model, rows
         self.encoded, self.layer = self.model.featuriser.encode(rows), self.model.embedding
-        self._shape = (rows.size, self.model.target.n_outputs)
 
     @cached_property
-    def linear(self) -> np.ndarray:
-        """Each term goes to the columns that it was hashed from."""
-        featuriser, atoms = self.model.featuriser, self.stack.atoms
-        parts, weights = featuriser.parts(self.rows), featuriser.linear_weights
-        tokens, lanes, no_base = parts.tokens, np.zeros(self.rows.size, np.int64), 0 * featuriser.linear_base
+    def terms(self) -> np.ndarray:
+        """The linear score's terms, summed in groups that were hashed from the same input columns."""
+        featuriser = self.model.featuriser
+        parts, weights, no_base = featuriser.parts(self.rows), featuriser.linear_weights, 0 * featuriser.linear_base
+        tokens, lanes = parts.tokens, np.zeros(self.rows.size, np.int64)
 
-        def terms(*kinds: int, spans: np.ndarray = tokens.spans, n_pairs: int = 0) -> linear.Terms:
+        def made(*kinds: int, spans: np.ndarray = tokens.spans, n_pairs: int = 0) -> linear.Terms:
             used = featuriser.term_kinds & np.isin(np.arange(len(featuriser.term_kinds)), kinds)
             levels, pairs = featuriser.tables.free_levels, featuriser.pairs[:n_pairs].copy()
             return linear.make_terms(tokens._replace(spans=spans), parts.keys, self.encoded.codes, levels, pairs, used)
 
-        def one_by_one(kind: int) -> np.ndarray:
-            """For the kinds of which every row has the same terms, each of value 1."""
-            hashes = terms(kind).hashes.reshape(self.rows.size, -1)
-            return weights[hashes & (len(weights) - 1), 0].transpose(0, 2, 1)
-
-        def add(score: np.ndarray, of_atoms: Any) -> None:
-            sources = list({atoms[atom].sources[0] for atom in of_atoms if atom >= 0})
-            sums[..., sources] += score[..., None] / len(sources)
-
-        sums = self.stack.to_inputs(one_by_one(linear.BIN))
-        for family, score in zip(featuriser.families, one_by_one(linear.KEY).transpose(2, 0, 1), strict=False):
-            add(score, family)
+        # Every row has one term, of value 1, for each binned column and each family of keys.
+        hashes = np.hstack([made(kind).hashes.reshape(self.rows.size, -1) for kind in (linear.BIN, linear.KEY)])
+        groups = [weights[hashes & (len(weights) - 1), 0].transpose(0, 2, 1)]
         for bag in range(featuriser.inputs.n_bags):
             alone = tokens.spans.copy()
             alone[:, :, [GRAM_END, WORD_END]] = alone[:, :, [GRAM_BEGIN, WORD_BEGIN]]
             alone[:, bag] = tokens.spans[:, bag]
-            own = terms(linear.WORD, linear.BIGRAM, linear.GRAM, spans=alone)
-            add(linear.linear_score(own, lanes, weights, no_base), [bag])
-        before = np.zeros(self._shape, np.float32)
-        for number, pair in enumerate(featuriser.pairs[: linear.MAX_CROSSED_PAIRS]):
-            crosses = terms(linear.MATCH, linear.WORD_CROSS, linear.TEXT_CROSS, n_pairs=number + 1)
-            so_far = linear.linear_score(crosses, lanes, weights, no_base)
-            add(so_far - before, pair)
-            before = so_far
-        return sums - self.model.averages.get("linear", 0.0)
+            own = made(linear.WORD, linear.BIGRAM, linear.GRAM, spans=alone)
+            groups.append(linear.linear_score(own, lanes, weights, no_base))
+        crosses, n_pairs = (linear.MATCH, linear.WORD_CROSS, linear.TEXT_CROSS), len(featuriser.pairs)
+        firsts = (made(*crosses, n_pairs=n) for n in range(min(n_pairs, linear.MAX_CROSSED_PAIRS) + 1))
+        groups += list(np.diff([linear.linear_score(terms, lanes, weights, no_base) for terms in firsts], axis=0))
+        return np.dstack(groups).astype(np.float64)
+
+    @cached_property
+    def linear(self) -> np.ndarray:
+        return self.stack.term_links.to_inputs(self.terms) - self.model.averages.get("linear", 0.0)
 
     def _dense(self, layer: Embedding) -> np.ndarray:
         return dense_inputs(self.encoded.codes, layer.dense_columns, layer.dense_values).astype(np.float64)
@@ -87,7 +79,7 @@ class Mixtures:
         return self._plain_to_inputs(plain)
 
     def _plain_to_inputs(self, values: np.ndarray) -> np.ndarray:
-        featuriser, sums = self.model.featuriser, self.stack.to_inputs(values)
+        featuriser, sums = self.model.featuriser, self.stack.links.to_inputs(values)
         if featuriser.n_linear:
             sums += values[..., featuriser.n_columns - featuriser.n_linear : featuriser.n_columns] @ _shares(
                 self.linear
@@ -95,24 +87,37 @@ class Mixtures:
         return sums
 
     @cached_property
+    def units(self) -> np.ndarray:
+        """The embeddings (rows, embeddings, width)."""
+        assert self.layer is not None
+        values = embed_encoded(self.layer, self.encoded)[:, : self.layer.bias.size]
+        return values.reshape(-1, *self.layer.bias.shape).astype(np.float64)
+
+    def _moves(self, layer: Embedding) -> tuple[np.ndarray, np.ndarray]:
+        """The embeddings less an average row's, and the points midway as dot products read them.
+
+        A factor's Shapley value in a dot product is its own move times the other's midway point.
+        """
+        rest = np.maximum(layer.bias, 0).astype(np.float64)  # for the numbers, whose inputs are centred already
+        rest[: len(layer.first_rows)] = self.model.averages.get("embeddings", rest)[: len(layer.first_rows)]
+        return self.units - rest, (self.units + rest) / 2 - START_BIAS
+
+    @cached_property
     def head(self) -> np.ndarray:
-        """A dot product's change is parted by its two factors' Shapley values, and a ReLU's by its input's terms."""
+        """The head is linear in the moves of the embeddings. A ReLU passes the same share of each number's term."""
         layer = self.layer
         assert layer is not None
-        n_units, n_dots, rest = layer.bias.size, len(layer.dot_pairs), np.maximum(layer.bias, 0)
-        moved = embed_encoded(layer, self.encoded)[:, :n_units].reshape(-1, *rest.shape).astype(np.float64) - rest
-        midway, weights = rest + moved / 2 - START_BIAS, layer.head_weights.astype(np.float64)
-        slopes = np.tile(weights[:, :n_units].reshape(-1, *rest.shape), (self.rows.size, 1, 1, 1))
+        (moved, midway), weights, n_units = self._moves(layer), layer.head_weights.astype(np.float64), layer.bias.size
+        slopes = np.tile(weights[:, :n_units].reshape(-1, *layer.bias.shape), (self.rows.size, 1, 1, 1))
         for dot, pair in enumerate(layer.dot_pairs):
             slopes[:, :, pair] += weights[:, n_units + dot, None, None] * midway[:, None, pair[::-1]]
         dense = self._dense(layer)
-        of_dense = weights[:, n_units + n_dots :] * dense[:, None]
+        of_dense = weights[:, n_units + len(layer.dot_pairs) :] * dense[:, None]
         if n_numbers := len(layer.number_weights):
             summed = dense[:, :n_numbers] @ layer.number_weights
             passed = np.divide(moved[:, -1], summed, out=np.zeros_like(summed), where=summed != 0).clip(0, 1)
-            of_dense[..., :n_numbers] += (
-                (slopes[:, :, -1] * passed[:, None]) @ layer.number_weights.T * dense[:, None, :n_numbers]
-            )
+            of_numbers = (slopes[:, :, -1] * passed[:, None]) @ layer.number_weights.T
+            of_dense[..., :n_numbers] += of_numbers * dense[:, None, :n_numbers]
         sums, of_embeddings = self._dense_to_inputs(layer, of_dense), (slopes * moved[:, None]).sum(axis=3)
         for number, field in enumerate(self.stack.embeddings(layer)[: len(layer.first_rows)]):
             sums[..., field.sources[0]] += of_embeddings[..., number]
@@ -123,49 +128,24 @@ class Mixtures:
         layer = self.layer
         assert layer is not None
         weights, dense = layer.number_weights, self._dense(layer)[:, : len(layer.number_weights)]
-        ways, sizes = np.sign(dense @ weights)[:, None], np.abs(dense) + 1e-100
-        # A term that pushes the unit's way is (its size + its value x that way) / 2.
-        shares = values / ((sizes @ (np.abs(weights) + 1e-30) + np.abs(dense @ weights))[:, None])
-        parted = shares @ (np.abs(weights.T) + 1e-30) * sizes[:, None] + (shares * ways) @ weights.T * dense[:, None]
-        return self._dense_to_inputs(layer, parted)
+        summed, sizes, strengths = dense @ weights, np.abs(dense), np.abs(weights) + 1e-30
+        sizes += ~sizes.any(axis=1, keepdims=True)
+        # What a term pushes the unit's way is half of: its size, plus its value times that way.
+        scaled = values / (sizes @ strengths + np.abs(summed))[:, None]
+        of_values = (scaled * np.sign(summed)[:, None]) @ weights.T * dense[:, None]
+        return self._dense_to_inputs(layer, scaled @ strengths.T * sizes[:, None] + of_values)
 
     def to_inputs(self, values: np.ndarray) -> np.ndarray:
         """Values of the stack columns as values of the input columns, with the same sum."""
-        sums, layer = self._plain_to_inputs(values), self.layer
-        if layer is None:
-            return sums
-        if len(layer.head_bias):
-            sums += values[..., -len(layer.head_bias) :] @ _shares(self.head)
+        if (layer := self.layer) is None:
+            return self._plain_to_inputs(values)
+        n_plain, (moved, midway), width = self.model.featuriser.n_columns, self._moves(layer), layer.bias.shape[1]
+        plain, units, dots, head = np.split(values, np.cumsum([n_plain, layer.bias.size, len(layer.dot_pairs)]), axis=2)
+        units = units.reshape(*values.shape[:2], -1, width).copy()
+        for dot, pair in enumerate(layer.dot_pairs):
+            shares = _shares((moved[:, pair] * midway[:, pair[::-1]]).sum(axis=2))
+            units[:, :, pair] += (dots[..., dot, None] * shares[:, None] / width)[..., None]
+        sums = self._plain_to_inputs(np.concatenate([plain, units.reshape(*values.shape[:2], -1)], axis=2))
         if len(layer.number_weights):
-            end, width = self.model.featuriser.n_columns + layer.bias.size, layer.bias.shape[1]
-            dots = end + np.flatnonzero((layer.dot_pairs == len(layer.bias) - 1).any(axis=1))
-            of_dots = values[..., dots].sum(axis=2, keepdims=True) / 2
-            sums += self.numbers_to_inputs(values[..., end - width : end] + of_dots / width)
-        return sums
-
-
-def with_averages(model: Model, sample: Any) -> Model:
-    """The model with what inspection needs of a sample of training rows.
-
-    `linear` and `head` are the mixtures' mean parts, from which contributions are measured. `shares` is (MIXTURES,
-    input columns): how much of each mixture's spread is due to each column.
-    """
-    model = replace(model, averages={})
-    stack, layer, size = StackColumns(model), model.embedding, block_rows(model)
-    inputs = model.featuriser.inputs
-    rows = inputs.pack(as_table(sample, inputs.columns).slice(0, min(AVERAGED_ROWS, 4 * size)))
-    averages, spreads = model.averages, np.ones((3, len(stack.inputs)))
-
-    def blocks() -> list[Mixtures]:
-        return [Mixtures(stack, rows.take(slice(at, at + size))) for at in range(0, rows.size, size)]
-
-    # The head reads the linear score, whose parts are therefore centred first.
-    for mixture, name in enumerate(("linear", "head")[: 1 + bool(layer and len(layer.head_bias))]):
-        parts = np.concatenate([getattr(block, name) for block in blocks()])
-        averages[name] = parts.mean(axis=0)
-        spreads[mixture] = np.abs(parts - averages[name]).mean(axis=(0, 1))
-    if layer and len(layer.number_weights):
-        block = blocks()[0]
-        spreads[2] = block.numbers_to_inputs(np.ones((block.rows.size, 1, layer.bias.shape[1]))).mean(axis=(0, 1))
-    averages["shares"] = (spreads + 1e-100) / (spreads + 1e-100).sum(axis=1, keepdims=True)
-    return model
+            sums += self.numbers_to_inputs(units[:, :, -1])
+        return sums + head @ _shares(self.head) if len(layer.head_bias) else sums

@@ -1,0 +1,68 @@
+"""What inspection must know of the data, measured once and saved with the model. It holds no row's values.
+
+| name | holds |
+|---|---|
+| `links`, `term_links` | each source's share of a stack column, and of a group of the linear score's terms |
+| `embeddings`, `linear`, `head` | their means, or their mean parts, from which contributions are measured |
+| `shares` | (MIXTURES, input columns): how much of each mixture's spread is due to each column |
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from embedforest.features.rows import Rows
+from embedforest.inspection.columns import HEAD, LINEAR, MIXTURES, NUMBERS, Links, StackColumns
+from embedforest.inspection.mixtures import Mixtures, block_rows, proportions
+from embedforest.serving.model import Model
+
+AVERAGED_BLOCKS = 4
+
+
+def _shuffled(stack: StackColumns, rows: Rows, source: int) -> Rows:
+    """With one input column's values dealt to other rows."""
+    order, n_fields = np.random.default_rng(0).permutation(rows.size), rows.spans.shape[1]
+    own = np.array([atom.sources == (source,) for atom in stack.atoms])
+    spans = np.where(own[:n_fields, None], rows.spans[order], rows.spans)
+    return Rows(rows.data, spans, np.where(own[n_fields:], rows.numbers[order], rows.numbers))
+
+
+def _measured_shares(stack: StackColumns, links: Links, rows: Rows, read: Callable[[Rows], np.ndarray]) -> np.ndarray:
+    """A column made from several inputs is due to each by how far shuffling that input moves it, in mean square."""
+    shared = (links.even < 1) & ~np.isin(links.columns, links.columns[links.sources < 0])
+    moves, before = np.zeros(len(shared)), read(rows).astype(np.float64)
+    for source in np.unique(links.sources[shared]):
+        own = shared & (links.sources == source)
+        change = (read(_shuffled(stack, rows, source)) - before)[..., links.columns[own]]
+        moves[own] = np.square(change).reshape(-1, own.sum()).mean(axis=0)
+    totals = np.bincount(links.columns, moves)[links.columns]
+    return np.divide(moves, totals, out=links.even.copy(), where=totals > 0)
+
+
+def with_averages(model: Model, sample: Rows) -> Model:
+    """The model with its `averages`, from the first rows of a random sample. Each step reads those before it."""
+    model, layer, size = replace(model, averages={}), model.embedding, block_rows(model)
+    rows, averages, stack = sample.take(slice(AVERAGED_BLOCKS * size)), model.averages, StackColumns(model)
+    averages["links"] = _measured_shares(stack, stack.links, rows, lambda each: model.stacking_vector(each)[0])
+    averages["term_links"] = _measured_shares(stack, stack.term_links, rows, lambda each: Mixtures(stack, each).terms)
+    stack, spreads = StackColumns(model), np.zeros((len(MIXTURES), len(model.columns)))
+
+    def over_rows(read: Callable[[Mixtures], np.ndarray]) -> np.ndarray:
+        blocks = (rows.take(slice(at, at + size)) for at in range(0, rows.size, size))
+        return np.concatenate([read(Mixtures(stack, block)) for block in blocks])
+
+    def centre(name: str, mixture: int, parts: np.ndarray) -> None:
+        averages[name] = parts.mean(axis=0)
+        spreads[mixture] = np.abs(parts - averages[name]).mean(axis=(0, 1))
+
+    centre("linear", LINEAR, over_rows(lambda block: block.linear))
+    if layer:
+        averages["embeddings"] = over_rows(lambda block: block.units).mean(axis=0)
+    if layer and len(layer.head_bias):
+        centre("head", HEAD, over_rows(lambda block: block.head))
+    if layer and len(layer.number_weights):
+        even = over_rows(lambda block: block.numbers_to_inputs(np.ones_like(block.units[:, -1:])))
+        spreads[NUMBERS] = even.mean(axis=(0, 1))
+    averages["shares"] = proportions(spreads)
+    return model
