@@ -17,7 +17,7 @@ from embedforest.inspection.columns import HEAD, LINEAR, MIXTURES, NUMBERS, Link
 from embedforest.inspection.mixtures import Mixtures, block_rows, proportions
 from embedforest.serving.model import Model
 
-AVERAGED_BLOCKS = 4
+AVERAGED_BLOCKS = 4  # bounds the memory for models with many columns and classes
 
 
 def _shuffled(stack: StackColumns, rows: Rows, source: int) -> Rows:

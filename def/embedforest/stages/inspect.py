@@ -1,12 +1,35 @@
-"""The `inspect` command."""
+"""Showing what a model learned: when a run saves it, and in the `inspect` command."""
 
 import sys
+from collections.abc import Mapping
+from typing import Any
 
+import pyarrow as pa
+
+from embedforest import storage
+from embedforest.inspection.averages import with_averages
 from embedforest.inspection.columns import StackColumns, quoted
 from embedforest.inspection.dump import dump_lines
 from embedforest.inspection.importance import Importance, Ranked, summary
+from embedforest.reporting.page.render import render_page
 from embedforest.reporting.tables import Row, print_table
-from embedforest.serving.saved import load
+from embedforest.serving.model import Model
+from embedforest.serving.saved import load, save_model
+from embedforest.stages.parts import packed_rows, parts_of
+from embedforest.stages.run import Stage
+
+AVERAGED_ROWS = 1_024
+
+
+def save_inspected(out: str, model: Model, prepared: Stage, report: Mapping[str, Any], sample: pa.Table) -> Model:
+    """Write `out/model`, with the averages that inspection needs, and `out/report.html`."""
+    shuffled = parts_of(prepared, "valid")[0].read().slice(0, AVERAGED_ROWS)
+    model = with_averages(model, packed_rows(shuffled, len(model.featuriser.inputs.fields)))
+    save_model(model, f"{out}/model")
+    page = render_page(report, model, sample)
+    with storage.writing(f"{out}/report.html") as file:
+        file.write(page.encode())
+    return model
 
 
 def _rows(title: str, ranked: list[Ranked]) -> list[Row]:
