@@ -74,7 +74,7 @@ def test_it_is_served_within_the_budget_and_never_ends_worse(fit, monkeypatch):
     assert isinstance(model.forest, Forest)
     with pytest.raises(InputError, match=r"three_step_lightgbm takes 100\.0 µs"):
         train("serving.budget_us=50", "serving.model=three_step_lightgbm")
-    report, _ = train("refine.rate=1e30")
+    report, _ = train("refine.rate=1e15")
     curve, (two, three, _) = (
         report["curves"]["refine_lightgbm"],
         (report["models"][n.format("lightgbm")] for n in NAMES),

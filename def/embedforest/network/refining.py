@@ -25,6 +25,7 @@ from embedforest.network.loop import ROWS_A_THREAD, STEPS_A_CHECK, batch_size
 from embedforest.network.optimiser import Stepper
 from embedforest.serving.model import Model
 from embedforest.trees.fuzzy import FuzzyForest
+from embedforest.trees.fuzzy.forest import MAX_PARAMETER
 
 START_WIDTHS = (0.8, 0.4, 0.2, 0.1)  # in units of each split's scale
 SOFTENING_COST = 5e-4  # the start is the widest that adds at most this share to the loss, or else the narrowest
@@ -100,11 +101,14 @@ class _Refiner:
         return self.model.served()
 
     def _check(self, kind: str) -> float:
-        """A step that diverged counts as a bad check."""
-        if not all(parameter.isfinite().all() for parameter in (self.model.table, *self.model.parameters())):
-            return 10 * self.state["start"][0]
+        """Weights that have diverged count as a bad check."""
+        bad, weights = 10 * self.state["start"][0], (self.model.table, self.model.forest_parameters())
+        if not all((each.abs() < MAX_PARAMETER).all() for each in (*weights, *self.model.parameters())):
+            return bad
         served = self.model.served()
         loss = self.job.loss(served if kind == "fuzzy" else _hardened(served))
+        if not math.isfinite(loss):
+            return bad
         if kind not in self.state or loss < self.state[kind]["loss"]:
             self.state[kind] = self._kept(loss)
         return loss

@@ -26,6 +26,7 @@ from embedforest.trees import Forest
 
 ABLATION = "forest_without_embeddings"
 FUZZY, HARDENED = "fuzzy", "hardened"  # what the third step leaves
+HARDENED_SUFFIX = "_hardened"
 MAX_VALUES = 200_000  # validation rows x outputs that weights are fitted and models are chosen on
 EVEN_ROWS = (100, 1_000, 10_000, 100_000)  # tried as the size of a segment whose own model weighs a half
 
@@ -108,7 +109,7 @@ class Candidates:
 
     def three_step(self, engine: str, start: Candidate[Model]) -> dict[str, Candidate[Model]]:
         """The third step's models, if it ran. One that does no better than its start here is replaced by that start."""
-        names = {FUZZY: f"three_step_{engine}", HARDENED: f"three_step_{engine}_hardened"}
+        names = {FUZZY: f"three_step_{engine}", HARDENED: f"three_step_{engine}{HARDENED_SUFFIX}"}
         found = {}
         stage = self.trained.refined.get(engine)
         for kind, improved in stage.manifest["improved"].items() if stage else ():

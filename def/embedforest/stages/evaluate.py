@@ -13,7 +13,7 @@ from embedforest.reporting.progress import Report, say
 from embedforest.serving.latency import measure_latency
 from embedforest.serving.model import Model
 from embedforest.spec import Pipeline, Serving
-from embedforest.stages.candidates import Candidate, Candidates
+from embedforest.stages.candidates import HARDENED_SUFFIX, Candidate, Candidates
 from embedforest.stages.figures import figures_by_model, sample_losses
 from embedforest.stages.network import BASELINE
 from embedforest.stages.run import Run
@@ -24,6 +24,7 @@ from embedforest.tasks.blending import clear_gain
 LEAF_LINEAR, BLEND, SEGMENT_MIX = "leaf_linear", "blend", "segment_mix"
 TREE_SHARES = (0.0, 0.03, 0.06, 0.12, 0.25, 0.5, 0.75, 1.0)  # the cuts of the forest that a latency budget picks from
 CLEAR_GAIN = 2  # standard errors by which a blend must beat the best single model to be served in its place
+FUZZY_GAIN = 1  # and by which a fuzzy forest, which is several times slower, must beat its hardened one
 
 Models = dict[str, Candidate[Model]]
 Latency = Callable[[Candidate[Scorer]], dict[str, float]]
@@ -69,7 +70,12 @@ def _served(settings: Serving, two_step: Models, refined: Models, blends: Models
     """The best on validation rows, within the budget. `match_network` asks for few trees, not for the least loss."""
     if settings.match_network:
         return _best(two_step)
-    singles = two_step | {name: each for name, each in refined.items() if _within_budget(settings, each, latency)}
+    allowed = {name: each for name, each in refined.items() if _within_budget(settings, each, latency)}
+    singles = two_step | {
+        name: each
+        for name, each in allowed.items()
+        if (hard := allowed.get(name + HARDENED_SUFFIX)) is None or clear_gain(hard.losses - each.losses, FUZZY_GAIN)
+    }
     name = _best(singles)
     better = {
         blend: each

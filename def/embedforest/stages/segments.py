@@ -24,6 +24,7 @@ from embedforest.stages.scoring import raw_scores
 from embedforest.stages.trained import Trained
 from embedforest.tables.columns import decoded
 from embedforest.tasks.target import Target
+from embedforest.trees import Forest
 
 MIN_ROWS = 200  # a smaller segment gets the global model
 MAX_ROWS = 200_000  # a larger one trains on a sample of about so many
@@ -77,7 +78,7 @@ def _boost(settings: dict[str, Any], target: Target, urls: list[str], folder: st
 
 
 def train_segments(run: Run, trained: Trained) -> Stage | None:
-    """The global model is the two-step or three-step one that is best on validation rows."""
+    """The global model is the two-step or hardened three-step one that is best on validation rows."""
     pipeline, forest = run.pipeline, run.pipeline.forest
     if not (pipeline.data.segment and pipeline.blends.enabled and pipeline.blends.segments):
         return None
@@ -87,7 +88,8 @@ def train_segments(run: Run, trained: Trained) -> Stage | None:
         for engine in trained.forests:
             (start,) = candidates.two_step(engine)
             models |= {f"two_step_{engine}": start} | candidates.three_step(engine, start)
-        best = min(models, key=lambda name: models[name].valid_loss)
+        hard = [name for name, each in models.items() if isinstance(each.scorer.forest, Forest)]
+        best = min(hard, key=lambda name: models[name].valid_loss)
         model, everything = models[best].scorer, parts_of(trained.featurised, "fit", "held_out")
         sizes, parts = _largest(everything, pipeline.blends.segments), share(everything, 0, 1, READ_ROWS)
         if not sizes or not model.featuriser.n_columns:
