@@ -102,15 +102,28 @@ def predict(
     keep: Annotated[list[str] | None, Option(help="An input column to copy to the output.")] = None,
     workers: Workers = 1,
     header: Header = "",
+    explain: Annotated[bool, Option("--explain", help="Add each input column's contribution to the score.")] = False,
 ) -> None:
     """Score rows into a `prediction` column, in input order."""
     from embedforest.stages.predict import predict_files
     from embedforest.storage import absolute
 
     rows = predict_files(
-        model, absolute(source), absolute(out), keep or (), workers, header.split(",") if header else ()
+        model, absolute(source), absolute(out), keep or (), workers, header.split(",") if header else (), explain
     )
     print(f"Wrote {rows:,} predictions to {out}")
+
+
+@app.command()
+def inspect(
+    model: ModelLocation,
+    top: Annotated[int, Option(min=1, help="How many columns and pairs to list.")] = 20,
+    dump: Annotated[bool, Option("--dump", help="Print the whole model instead, one node a line.")] = False,
+) -> None:
+    """Summarise a model, and rank its input columns by gain and their pairs by frequency."""
+    from embedforest.stages.inspect import inspect_model
+
+    inspect_model(model, top, dump)
 
 
 @app.command()
