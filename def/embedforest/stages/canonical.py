@@ -32,7 +32,7 @@ def _amounts(table: pa.Table, column: str | None) -> np.ndarray:
     return values
 
 
-def _labels(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
+def labels_of(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
     """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
     data = pipeline.data
     if pipeline.task in ("binary", "multiclass") and data.impressions is None:
@@ -57,7 +57,7 @@ def _labels(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
 def canonical_rows(pipeline: Pipeline, inputs: Inputs, table: pa.Table, rng: np.random.Generator) -> pa.Table:
     """The labelled rows. `row` is a random hash; `group` is a hash of the group, or `row` for a row without one."""
     data = pipeline.data
-    labels, known = _labels(pipeline, table)
+    labels, known = labels_of(pipeline, table)
     if not known.all():
         table, labels = table.filter(known), pa.array(labels).filter(known)
     groups = row_hashes = rng.integers(1 << 64, size=table.num_rows, dtype=np.uint64)
