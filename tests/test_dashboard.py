@@ -62,7 +62,7 @@ def test_the_parent_run_has_settings_lineage_figures_tables_and_plots(clicks):
     assert run.data.metrics["seconds.network"] == report["seconds"]["network"]
     assert run.data.metrics["driver_peak_mb.network"] == round(report["peak_bytes"]["network"]["driver"] / 1e6) > 0
     plots = {each.path for each in mlflow.MlflowClient().list_artifacts(run.info.run_id, "plots")}
-    assert plots == {"plots/calibration.png", "plots/loss_against_latency.png"}
+    assert plots == {f"plots/{name}.png" for name in ("calibration", "learning_curves", "loss_against_latency")}
 
 
 def test_each_model_is_a_child_run(clicks):

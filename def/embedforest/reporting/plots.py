@@ -8,7 +8,7 @@ def figures(report: Mapping[str, Any]) -> dict[str, Any]:
     """Matplotlib figures by name. They are made without pyplot, which would want a display and global state."""
     from matplotlib.figure import Figure
 
-    drawn = {"loss_against_latency": _loss_against_latency}
+    drawn = {"learning_curves": _learning_curves, "loss_against_latency": _loss_against_latency}
     if any(entry.get("calibration") for entry in report["models"].values()):
         drawn["calibration"] = _calibration
     made = {name: Figure(figsize=(7.5, 4.6), dpi=110) for name in drawn}
@@ -17,12 +17,24 @@ def figures(report: Mapping[str, Any]) -> dict[str, Any]:
         draw(axes, report)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(framealpha=0.6)
     return made
 
 
 def _label(report: Mapping[str, Any], name: str) -> str:
     return name + " (served)" * (name == report["served"])
+
+
+def _learning_curves(axes: Any, report: Mapping[str, Any]) -> None:
+    """Epochs and rounds share an axis, on which each curve runs from its start to its end."""
+    for name, losses in report["curves"].items():
+        steps = max(len(losses) - 1, 1)
+        axes.plot([100 * step / steps for step in range(len(losses))], losses, label=f"{name} ({steps:,} steps)")
+    # The first steps would flatten the rest.
+    low = min(min(losses) for losses in report["curves"].values())
+    high = max(max(losses[-(-len(losses) // 20) :] or losses) for losses in report["curves"].values())
+    axes.set_ylim(low - 0.05 * (high - low) - 1e-9, high + 0.25 * (high - low) + 1e-9)
+    axes.set(title="Learning curves", xlabel="% of the steps", ylabel="training objective on validation rows")
 
 
 def _loss_against_latency(axes: Any, report: Mapping[str, Any]) -> None:

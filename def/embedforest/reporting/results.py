@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.redaction import redacted
 from embedforest.reporting import lineage, plots, tables
@@ -59,6 +60,9 @@ def log_results(tracker: Tracker, report: Mapping[str, Any]) -> dict[str, str]:
     for name, figure in plots.figures(report).items():
         client.log_figure(run_id, figure, f"plots/{name}.png")
     client.log_text(run_id, redacted(json.dumps(report, indent=1)), "report.json")
+    if storage.exists(url := f"{tracker.out}/report.html"):
+        with storage.reading(url) as page:
+            client.log_text(run_id, page.read().decode(), "report.html")
     for name in models:
         _log_child(client, tracker, report, name)
     return {"run_id": run_id}

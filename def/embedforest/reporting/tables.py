@@ -42,7 +42,7 @@ def stage_rows(report: Mapping[str, Any]) -> list[Row]:
     ]
 
 
-def _cell(title: str, value: Any) -> str:
+def cell(title: str, value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
     if title.startswith(("µs", "relative")) or title.endswith("_us"):
@@ -57,7 +57,7 @@ def print_table(rows: Sequence[Row], caption: str = "") -> None:
     for title in titles:
         table.add_column(title, justify="left" if isinstance(rows[0].get(title), str) else "right")
     for row in rows:
-        table.add_row(*(_cell(title, row.get(title, "")) for title in titles))
+        table.add_row(*(cell(title, row.get(title, "")) for title in titles))
     Console(markup=False, highlight=False, emoji=False, width=240).print(table)
 
 

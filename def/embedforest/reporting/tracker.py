@@ -29,7 +29,7 @@ class Tracker:
 
     def __init__(self, pipeline: Pipeline, out: str, files: lineage.Files, name: str) -> None:
         self.mlflow, self.pipeline, self.files, self.name = quiet_mlflow(), pipeline, files, name
-        self.experiment_id = self.run_id = ""
+        self.out, self.experiment_id, self.run_id = out, "", ""
         self.settings = pipeline.model_dump(mode="json")
         place = (socket.gethostname() * storage.is_local(out), out)
         job = lineage.digest([place, self.settings, [lineage.files_digest(found) for found in files.values()]])

@@ -13,7 +13,6 @@ from embedforest.reporting.results import log_training
 from embedforest.reporting.tables import print_report
 from embedforest.reporting.tracker import tracked
 from embedforest.serving.model import Model
-from embedforest.serving.saved import save_model
 from embedforest.spec import load_pipeline
 from embedforest.stages.checks import Files, check_pipeline
 from embedforest.stages.embed import embed
@@ -22,6 +21,7 @@ from embedforest.stages.extent import guessed_extent, known_extent, require_room
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
 from embedforest.stages.forest import train_forest
+from embedforest.stages.inspect import save_inspected
 from embedforest.stages.network import train_network
 from embedforest.stages.prepare import inputs_of, prepare, target_of
 from embedforest.stages.refine import refine_forests
@@ -46,7 +46,7 @@ def train(
         run.on_point = tracker.point
         trained = train_stages(run, begin(run, inputs, files))
         model, report = conclude(run, trained, files)
-        say(f"Saved {folder}/model and {folder}/report.json")
+        say(f"Saved {folder}/model, {folder}/report.json and {folder}/report.html")
         report["mlflow"] = log_training(tracker, report, model)
         storage.write_json(f"{folder}/report.json", report)
     return report
@@ -57,7 +57,7 @@ def conclude(run: Run, trained: Trained, files: Files) -> tuple[Model, dict[str,
     sample = first_rows(files["train"], inputs_of(trained.prepared).columns, LATENCY_ROWS)
     model, results = run.step("evaluate", partial(evaluate, run, trained, sample))
     report = _report(run, trained, model.classes, results)
-    run.step("save", lambda _: save_model(model, f"{run.out}/model"))
+    model = run.step("save", lambda _: save_inspected(run.out, model, trained.prepared, report, sample))
     storage.write_json(f"{run.out}/report.json", report)
     print_report(report)
     return model, report
