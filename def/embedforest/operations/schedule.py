@@ -24,7 +24,7 @@ def next_firing(cron: str, zone: ZoneInfo, last: datetime, now: datetime) -> dat
         due = next(CronSim(cron, last.astimezone(zone)))
     except (CronSimError, StopIteration) as error:
         raise InputError(
-            f"{cron!r} is not a cron expression such as '0 3 * * *': {error or 'it never fires'}."
+            f"{cron!r} is not a cron expression such as '0 3 * * *': {str(error) or 'it never fires'}."
         ) from None
     return max(due.astimezone(UTC), now)
 
