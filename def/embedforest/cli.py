@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -246,6 +247,7 @@ def rollback(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job releases its lock and workers
+    gc.set_threshold(100_000)  # importing the libraries makes millions of objects, and none is garbage
     try:
         app()
     except Exception as error:
@@ -254,3 +256,5 @@ def main() -> None:
         if not isinstance(error, InputError | RunError) and not is_failure(error):
             raise
         sys.exit(redacted(f"Error: {error}"))
+    finally:
+        gc.freeze()  # or the interpreter walks them all on its way out

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adam import adam
 from torch.utils._pytree import tree_map_only
 
 from embedforest import spec
@@ -17,6 +18,14 @@ from embedforest.network.deep_crossing import DeepCrossing, row_losses
 from embedforest.network.exchange import Exchange
 
 STEPS_AHEAD = 16  # prepared together, so that the hosts meet once for them all
+ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 START_SQUARES = 1e-3  # Adagrad's starting sum, in units of one row's squared gradient
 
 
@@ -47,17 +56,18 @@ class Stepper:
         self.mean_weight, self.device = mean_weight, model.table.device
         self.bf16 = self.ahead = self.device.type == "cuda"
         self.parameters = [parameter for parameter in model.parameters() if parameter.numel()]
-        self.adam = torch.optim.Adam(self.parameters, settings.learning_rate, fused=True)
+        # Each parameter's two moments and step count. The class torch.optim.Adam takes seconds to import the compiler.
+        self.adam = [[torch.zeros_like(each), torch.zeros_like(each), each.new_zeros(())] for each in self.parameters]
         self.squares = torch.full((len(model.table),), START_SQUARES, device=self.device)
         self.rate = 1.0  # the share of both learning rates that plateaus have left
         self._tally = np.zeros(len(model.table), np.int32)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "adam": self.adam.state_dict(), "squares": self.squares}
+        return {"model": self.model.state_dict(), "adam": self.adam, "squares": self.squares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        self.adam.load_state_dict(state["adam"])
+        self.adam = [[tensor.to(self.device, copy=True) for tensor in each] for each in state["adam"]]
         self.squares.copy_(state["squares"])
 
     def _on_device(self, arrays: Any) -> Any:
@@ -97,15 +107,17 @@ class Stepper:
 
     def _update(self, batch: Batch, transposed: Bags, rows: Tensor) -> None:
         losses, sums = self.losses(batch)
-        self.adam.zero_grad()
+        self.model.zero_grad()
         (losses.sum() / self.mean_weight).backward()
         assert sums.grad is not None
-        learning = [(each, each.grad) for each in self.parameters if each.grad is not None]
-        gradients, *dense = self.exchange.summed([_product(transposed, sums.grad), *(grad for _, grad in learning)])
-        for (parameter, _), gradient in zip(learning, dense, strict=True):
-            parameter.grad = gradient
-        self.adam.param_groups[0]["lr"] = self.settings.learning_rate * self.rate
-        self.adam.step()
+        learning = [
+            (p, p.grad, *state) for p, state in zip(self.parameters, self.adam, strict=True) if p.grad is not None
+        ]
+        parameters, grads, means, mean_squares, counts = ([each[k] for each in learning] for k in range(5))
+        gradients, *dense = self.exchange.summed([_product(transposed, sums.grad), *grads])
+        with torch.no_grad():
+            rate = self.settings.learning_rate * self.rate
+            adam(parameters, dense, means, mean_squares, [], counts, fused=True, lr=rate, **ADAM)
         squares = self.squares.index_select(0, rows) + gradients.norm(dim=1).square() / gradients.shape[1]
         self.squares.index_copy_(0, rows, squares)
         steps = squares.rsqrt()[:, None] * (self.settings.embedding_rate * self.rate)
