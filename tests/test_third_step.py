@@ -36,6 +36,7 @@ NAMES = ("two_step_{}", "three_step_{}", "three_step_{}_hardened")
         ("regression", "xgboost", FEATURES, []),
         ("multiclass", "lightgbm", {"numeric": ["x", "colour"]}, []),
         ("ranking", "xgboost", FEATURES, ["data.group=query"]),
+        ("regression", "random", FEATURES, ["forest.random.trees=4", "refine.epochs=2"]),
     ],
 )
 def test_every_task_and_engine_gains_and_is_served_as_reported(fit, task, engine, features, more):
