@@ -1,5 +1,6 @@
 """The dashboard's plots, drawn from a report."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,12 +28,13 @@ def _label(report: Mapping[str, Any], name: str) -> str:
 
 def _learning_curves(axes: Any, report: Mapping[str, Any]) -> None:
     """Epochs and rounds share an axis, on which each curve runs from its start to its end."""
-    for name, losses in report["curves"].items():
+    curves = {name: losses for name, losses in report["curves"].items() if losses and all(map(math.isfinite, losses))}
+    for name, losses in curves.items():
         steps = max(len(losses) - 1, 1)
         axes.plot([100 * step / steps for step in range(len(losses))], losses, label=f"{name} ({steps:,} steps)")
     # The first steps would flatten the rest.
-    low = min(min(losses) for losses in report["curves"].values())
-    high = max(max(losses[-(-len(losses) // 20) :] or losses) for losses in report["curves"].values())
+    low = min(map(min, curves.values()), default=0)
+    high = max((max(losses[math.ceil(len(losses) / 20) :] or losses) for losses in curves.values()), default=1)
     axes.set_ylim(low - 0.05 * (high - low) - 1e-9, high + 0.25 * (high - low) + 1e-9)
     axes.set(title="Learning curves", xlabel="% of the steps", ylabel="training objective on validation rows")
 
