@@ -41,5 +41,5 @@ def resume_network(
     model = DeepCrossing(job.settings, job.layout, job.featuriser)
     restore(model, layer, deep)
     if frozen:
-        job = replace(job, settings=job.settings.model_copy(update={"epochs": 0}))
+        job = replace(job, settings=job.settings.model_copy(update={"patience": 0}))
     return model, fit_model(model, job, gang)
