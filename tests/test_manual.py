@@ -1,0 +1,97 @@
+"""The manual's examples and the notebooks.
+
+Every command, pipeline file and Python block in the manual is parsed. A block right after `<!-- run -->` is also run,
+in a folder that has logs/, new.parquet, pipeline.yaml and runs/first. Python blocks have `table` and `ads`.
+"""
+
+import ast
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import nbformat
+import pyarrow.parquet as pq
+import pytest
+import typer
+import yaml
+from conftest import QUICK
+
+import embedforest
+from embedforest.cli import app
+from embedforest.spec import load_pipeline
+from embedforest.tables.synthetic import SyntheticLog
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^(<!-- run -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+COMMANDS = typer.main.get_command(app)
+
+
+def lines_of(code):
+    return [(line, shlex.split(line, comments=True)) for line in code.replace("\\\n", " ").splitlines()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_parse_and_links_lead_somewhere(page):
+    text = page.read_text("utf-8")
+    for _, language, code in BLOCK.findall(text):
+        if language == "python":
+            ast.parse(code)
+        elif language == "yaml" and "data" in (settings := yaml.safe_load(code)):
+            load_pipeline(settings)
+        for line in re.findall(r"^embedforest [^|&>\n]+", code.replace("\\\n", " "), re.MULTILINE):
+            _, name, *arguments = shlex.split(line, comments=True)
+            command = COMMANDS.commands[name]
+            command.make_parser(typer.Context(command)).parse_args(arguments)
+    for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    log = SyntheticLog(1_200).shard(0, 1_200).select(["query", "title", "campaign_id", "click"])
+    (folder / "logs").mkdir()
+    pq.write_table(log, folder / "logs/0.parquet")
+    pq.write_table(log[:50].append_column("request_id", [range(50)]), folder / "new.parquet")
+    (folder / "pipeline.yaml").write_text("data: {train: logs, label: click}")
+    with chdir(folder):
+        embedforest.train("pipeline.yaml", "runs/first", QUICK)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "<!-- run -->" in page.read_text("utf-8")], ids=lambda page: page.name
+)
+def test_marked_examples_run(page, workspace, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "page"))
+    names = dict.fromkeys(("table", "ads"), pq.read_table("new.parquet"))
+    blocks = [block for marked, *block in BLOCK.findall(page.read_text("utf-8")) if marked]
+    assert len(blocks) == page.read_text("utf-8").count("<!-- run -->")
+    for language, code in blocks:
+        if language == "python":
+            exec(code, names)
+            continue
+        for line, words in lines_of(code):
+            if words[:2] == ["embedforest", "init"]:
+                Path("pipeline.yaml").unlink(missing_ok=True)
+            if words[:1] == ["embedforest"]:  # in this process, which has the kernels loaded
+                assert not COMMANDS.main(words[1:], standalone_mode=False)
+            else:
+                subprocess.run(line, shell=True, check=True)
+
+
+def test_the_notebooks_run_and_plot(tmp_path):
+    sources = sorted(ROOT.glob("notebooks/*.ipynb"))
+    assert not any(cell.get("outputs") for path in sources for cell in nbformat.read(path, 4).cells)
+    copies = [shutil.copy(path, tmp_path) for path in sources]
+    command = [Path(sys.executable).with_name("jupyter-execute"), "--inplace", *copies]
+    subprocess.run(command, env=os.environ | {"NOTEBOOK_ROWS": "1500"}, check=True)
+    for path in copies:
+        outputs = [output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", ())]
+        assert any("image/png" in output.get("data", ()) for output in outputs), path
