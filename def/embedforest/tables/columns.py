@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from embedforest.errors import InputError
 from embedforest.tables.limits import MAX_LIST_ITEMS, MAX_VALUE_BYTES
-from embedforest.tables.names import match_columns, require_columns  # noqa: F401
+from embedforest.tables.names import match_columns
 from embedforest.tables.spellings import parse_list, parse_numbers, parse_times, plain_id
 
 ITEM_SEPARATOR = "\x1f"
