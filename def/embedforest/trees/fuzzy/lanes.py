@@ -20,7 +20,7 @@ from embedforest.trees.native import intrinsic
 # 2^x is clamped to 2^±MAX_POWER, which is past the precision of a share and keeps products of shares normal.
 MAX_POWER = {32: 36.0, 64: 120.0}
 # The powers of x in 2^x, within 2e-7 from -0.5 to 0.5.
-_SERIES = Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial).coef.tolist()
+_SERIES: list[Any] = Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial).coef.tolist()
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest whole number in its low bits
 _INT = ir.IntType(32)
 
