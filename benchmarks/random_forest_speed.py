@@ -1,9 +1,12 @@
 """Time the random engine beside scikit-learn's forest, and as rows and workers grow. See docs/random-forests.md."""
 
 import argparse
+import os
 import resource
+import sys
 import time
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 from exact_trees import generated_rows
@@ -93,7 +96,7 @@ def generated_codes(rows: int, seeds: range) -> CodeRows:
 
 
 def time_generated(rows: int, trees: int, gang: Gang) -> str:
-    """A table row. The seconds run from the first tree's end to the last's, so they leave out loading."""
+    """A table row. The seconds run from the end of the first trees grown together, so they leave out loading."""
     size, marks, waits, sent = min(rows, PART_ROWS), [], [], []
 
     def gather(value: object) -> list:
@@ -128,8 +131,11 @@ def main() -> None:
         compare(options.rows, options.trees, options.min_leaves)
         return
     print("| rows | workers | leaves a tree | depth | seconds a tree | in exchanges | MB sent a tree | peak GB |")
+    # Ray's workers import this file by name.
+    os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    work = import_module("random_forest_speed").time_generated
     with open_executor(options.workers) as executor:
-        print(executor.gang(partial(time_generated, options.rows, options.trees), options.workers, lambda *_: None))
+        print(executor.gang(partial(work, options.rows, options.trees), options.workers, lambda *_: None))
 
 
 if __name__ == "__main__":
