@@ -34,7 +34,7 @@ def save_inspected(out: str, model: Model, prepared: Stage, report: Mapping[str,
 
 def _rows(title: str, ranked: list[Ranked]) -> list[Row]:
     return [
-        {title: each.name, "total gain": each.gain, "share, %": 100 * each.share, "splits": round(each.splits)}
+        {title: each.name, "total gain": each.gain, "share": f"{each.share:6.1%}", "splits": round(each.splits)}
         for each in ranked
     ]
 
