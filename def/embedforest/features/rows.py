@@ -33,6 +33,7 @@ from embedforest.tables.limits import MAX_LIST_ITEMS, MAX_VALUE_BYTES
 from embedforest.tables.names import require_columns
 
 TIME_PARTS = ("day", "hour", "weekday")
+_DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[-+]\d\d:\d\d)?)?", re.ASCII)
 
 
@@ -232,6 +233,8 @@ def _plain_list(items: list[Any]) -> str | None:
 def _one_number(value: Any, name: str) -> float:
     if value is None or type(value) is float or (type(value) is int and abs(value) < 1 << 63):
         return math.nan if value is None else float(value)
+    if type(value) is str and _DECIMAL.fullmatch(value):  # as in a row from a text file
+        return float(value)
     return float(as_numbers(as_array([value], name), name)[0])
 
 
