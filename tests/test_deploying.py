@@ -99,7 +99,7 @@ def jobs_api(monkeypatch):
 
 def test_submit_names_what_it_refuses(jobs_api, monkeypatch):
     (address, answers), job = jobs_api, Job(str(ROOT / "pipelines/search-clicks.yaml"))
-    with pytest.raises(InputError, match="data.test is /data/test; --out is /runs/first"):
+    with pytest.raises(InputError, match=r"data\.test is /data/test; --out is /runs/first"):
         submit(job._replace(overrides=["data.test=/data/test"], out="/runs/first"), address)
     with pytest.raises(InputError, match="without credentials") as refusal:
         submit(job, address.replace("//", "//ann:hunter2@"))

@@ -29,7 +29,7 @@ def stability_index(before: np.ndarray, after: np.ndarray) -> float:
     """The population stability index of two samples' bin numbers, less what chance alone gives."""
     if not len(before) or not len(after):
         return 0.0
-    counts = np.array([np.bincount(each, minlength=BINS + 1) for each in (before, after)])
+    counts = np.array([np.bincount(each, minlength=2 * BINS) for each in (before, after)])
     counts = counts[:, counts.any(axis=0)] + 0.5
     p, q = counts / counts.sum(axis=1, keepdims=True)
     return max(float((p - q) @ np.log(p / q)) - (len(p) - 1) * (1 / len(before) + 1 / len(after)), 0.0)
