@@ -14,6 +14,7 @@ from embedforest.tables.columns import ITEM_SEPARATOR, decoded
 SAMPLE_ROWS, BINS = 50_000, 10
 MAX_PSI, MAX_MISSING_CHANGE, MAX_UNSEEN_CHANGE = 0.2, 0.05, 0.2  # beyond chance; past any, a column has drifted
 HOUR = 1  # of a timestamp's parts, the only one that needn't move as the window does
+WHOLE_DAYS = 3  # over fewer dates, the hours show only where the rows were cut
 
 
 def sample_of(jobs: Sequence[tuple[Part, np.ndarray | None]]) -> pa.Table:
@@ -94,9 +95,7 @@ def drift_rows(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> 
     places |= {(name, "timestamp"): len(inputs.numeric) + 3 * k + HOUR for k, name in enumerate(inputs.timestamp)}
     for (name, kind), place in places.items():
         before, after = (each[:, place] for each in numbers)
-        if kind == "timestamp" and len(hours := np.unique(after[~np.isnan(after)])):
-            before = before[np.isnan(before) | np.isin(before, hours)]  # the newest rows may span only a few hours
-        rows.append(
-            {"column": name, "kind": kind} | _number_figures(before if len(before) else numbers[0][:, place], after)
-        )
+        rows.append({"column": name, "kind": kind} | _number_figures(before, after))
+        if kind == "timestamp" and min(len(np.unique(each[:, place - HOUR])) for each in numbers) < WHOLE_DAYS:
+            rows[-1]["psi"] = 0.0
     return [row | {"drifted": _has_drifted(row, min(map(len, samples)))} for row in rows]

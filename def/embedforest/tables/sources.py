@@ -24,6 +24,7 @@ from embedforest.tables.names import match_columns
 from embedforest.tables.text_files import BLOCK_BYTES, TextLayout, describe_text, inflated, is_compressed, read_text
 
 CLOCK_TICK = 0.02  # seconds; a file's times may not tell apart two writes that are closer
+MAX_FETCHED_BYTES = 1 << 28
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EBUSY)
 _CHANGED = "It changed while it was being read. Run the command again once it is complete."
 
@@ -86,9 +87,9 @@ def _stamp(url: str, file: Any) -> tuple[int, str]:
     return info["size"], f"{info['size']}:{info.get('ETag') or fs.ukey(path)}"
 
 
-def _parquet(file: IO[bytes]) -> pq.ParquetFile:
+def _parquet(file: IO[bytes], at_once: bool = False) -> pq.ParquetFile:
     # Spark's 96-bit times overflow pyarrow's default of nanoseconds, which turns the year 9999 into 1816.
-    return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us")
+    return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=at_once, coerce_int96_timestamp_unit="us")
 
 
 def find_files(
@@ -199,7 +200,10 @@ def read_piece(piece: Piece, columns: Sequence[str] | None, batch_rows: int) -> 
 
         check_unchanged()
         partition = partition_values(source.url)
-        parquet: Any = None if source.text else _parquet(file)
+        # Each column is a request of its own unless they are fetched together, which holds them all in memory.
+        groups_bytes = source.size * (piece.rows + 2 * max(source.group_rows)) / max(source.rows, 1)
+        at_once = not storage.is_local(source.url) and min(groups_bytes, source.size) <= MAX_FETCHED_BYTES
+        parquet: Any = None if source.text else _parquet(file, at_once)
         stored = (source.text.schema if source.text else parquet.schema_arrow).names
         names = [name for name in matches.values() if name not in partition or name in stored] or stored[:1]
         if source.text:
