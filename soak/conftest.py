@@ -16,7 +16,7 @@ LOG, ROWS, ROUNDS = "s3://logs/log", 120_000, 20
 SETTINGS = [
     *("data.shard_rows=10000", "features.combinations=0", "network.width=8", "network.residual_units=[16]"),
     *("network.epochs=4", f"forest.rounds={ROUNDS}", "forest.engine=[lightgbm, xgboost]"),
-    *("forest.lightgbm={learning_rate: 0.01}", "forest.xgboost={learning_rate: 0.01}"),  # every round gains
+    *("forest.lightgbm={learning_rate: 0.01}", "forest.xgboost={learning_rate: 0.01}"),
 ]
 
 

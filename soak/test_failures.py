@@ -33,8 +33,10 @@ def assert_whole(training, undisturbed):
     assert np.array_equal(column(training, "embed-*/*", "group"), column(undisturbed, "embed-*/*", "group"))
     for name in ("deep_crossing", "two_step_lightgbm", "two_step_xgboost"):
         assert report["models"][name]["loss"] == pytest.approx(expected["models"][name]["loss"], rel=0.01)
-    for path in training.files("lightgbm-*/plain.npz") + training.files("xgboost-*/plain.npz"):
-        assert embedforest.Forest.from_arrays(storage.read_arrays(f"s3://{path}")).n_trees == ROUNDS
+    for engine in ("lightgbm", "xgboost"):
+        curve, (path,) = report["curves"][f"{engine}_plain"], training.files(f"{engine}-*/plain.npz")
+        assert len(curve) == 1 + ROUNDS
+        assert embedforest.Forest.from_arrays(storage.read_arrays(f"s3://{path}")).n_trees == np.argmin(curve)
     assert embedforest.load(f"{training.out}/model").columns
 
 

@@ -145,7 +145,7 @@ def test_bad_data_is_refused_by_name(prepared, files, settings, message):
     [
         ("forest.worker=2", "forest: unknown setting 'worker'. Did you mean 'workers'"),
         ("forest.workers=0", "forest.workers: Input should be greater"),
-        ("forest.engine=catboost", "'lightgbm' or 'xgboost'"),
+        ("forest.engine=catboost", "'xgboost' or 'random'"),
         ("forest.lightgbm.num_leafs=3", "num_leafs, which LightGBM doesn't know"),
         ("forest.lightgbm.n_estimators=3", "num_iterations, which embedforest manages"),
         ("forest={engine: xgboost, xgboost: {deepness: 3}}", "deepness.*XGBoost doesn't know"),

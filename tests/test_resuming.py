@@ -173,7 +173,7 @@ def test_a_run_samples_to_its_budget_sees_changed_input_and_cleans_up(tmp_path, 
     def train(flip, *settings):
         pq.write_table(pa.table({"x": x, "y": (x > 0) ^ flip}), tmp_path / "log.parquet")
         pipeline = {"data": {"train": str(tmp_path / "log.parquet"), "label": "y"}, "features": {"numeric": "x"}}
-        embedforest.train(pipeline, tmp_path / "out", ["network.epochs=1", "forest.rounds=30", *settings])
+        embedforest.train(pipeline, tmp_path / "out", ["network={epochs: 1, width: 8}", "forest.rounds=30", *settings])
         return embedforest.load(tmp_path / "out/model").predict_one({"x": 2.0})
 
     x = np.random.default_rng(0).normal(size=6_000)

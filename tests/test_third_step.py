@@ -125,7 +125,7 @@ def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
         model.sharpness.fill_(2)
         before, stepper = model.served(), Stepper(model, Network(), "binary", 1, 1.0)
         batch = Batcher(model.reading, False).batch(examples, np.arange(part.rows))
-        stepper.step(batch)
+        list(stepper.steps([batch]))
         served.append(after := model.served())
         expected = loss(start.target, *raw_scores([after], rows), examples.truth)
         assert stepper.losses(batch)[0].item() / part.rows == pytest.approx(expected, abs=1e-5)
