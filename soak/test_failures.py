@@ -152,6 +152,11 @@ def test_four_workers_two_files_with_all_positives_in_one_and_eleven_test_rows(c
         assert report["curves"]["lightgbm_plain"][-1] < report["curves"]["lightgbm_plain"][0]
 
 
+def test_a_private_ray_trains_like_the_cluster(train, undisturbed):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    assert_whole(train("s3://logs/private", *TWO_WORKERS, env=env), undisturbed)
+
+
 def test_no_secret_reached_a_log_a_stored_object_or_mlflow(cluster, tmp_path_factory):
     secret, (fs, bucket) = cluster.env["AWS_SECRET_ACCESS_KEY"].encode(), storage.locate("s3://logs")
     objects = [path for path in fs.find(bucket) if not path.endswith((".parquet", ".arrows"))]

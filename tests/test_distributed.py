@@ -1,4 +1,4 @@
-"""Several workers against one: as plain processes, then on a real Ray with a real S3 server."""
+"""Several workers against one: as plain processes, then on a private Ray. `test_cluster.py` has a whole job."""
 
 import json
 import multiprocessing
@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from conftest import QUICK, command, free_port
+from conftest import command, free_port
 
 import embedforest
 from embedforest import InputError, spec, storage
@@ -316,26 +316,14 @@ def test_the_network_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):
     assert seen[0] > 40 * (seen[1] - seen[0])
 
 
-def test_two_workers_on_ray_with_s3_match_one_worker(clicks, bucket, tmp_path):
-    folder, alone = clicks
-    fs, _ = storage.locate(bucket)
-    for split in ("train", "valid", "test"):
-        fs.put(str(folder / f"{split}.parquet"), f"logs/in/{split}/part-0.parquet")
-    settings = [*QUICK, "name=on-ray", "network.workers=2", "forest.workers=2"]
-    settings += [f"data.train={bucket}/in/train/", f"data.valid={bucket}/in/valid/*.parquet"]
-    done = command("train", folder / "pipeline.yaml", "--out", f"{bucket}/run", *(f"--set={each}" for each in settings))
-    assert done.returncode == 0, done.stderr
-    report = storage.read_json(f"{bucket}/run/report.json")
-    assert report["rows"] == alone["rows"]
-    for name, entry in report["models"].items():
-        assert entry["loss"] == pytest.approx(alone["models"][name]["loss"], rel=0.01)
-
+def test_two_workers_of_a_private_ray_score_like_one_process(clicks, bucket, tmp_path):
+    folder, model = clicks[0], clicks[0] / "out/model"
     pq.write_table(test := pq.read_table(folder / "test.parquet"), tmp_path / "0.parquet")
     pq.write_table(test.take(np.arange(500_000) % 3_000), tmp_path / "1.parquet")
     pq.write_table(test, tmp_path / "2.parquet")
-    done = command("predict", f"{bucket}/run/model", tmp_path, "--out", f"{bucket}/p.parquet", "--workers", 2)
+    done = command("predict", model, tmp_path, "--out", f"{bucket}/p.parquet", "--workers", 2)
     assert done.returncode == 0, done.stderr
-    expected = embedforest.load(f"{bucket}/run/model").predict(pq.read_table(tmp_path))
+    expected = embedforest.load(model).predict(pq.read_table(tmp_path))
     assert np.array_equal(storage.read_table(f"{bucket}/p.parquet")["prediction"], expected)
 
 

@@ -5,6 +5,7 @@ Until the checks pass it imports only the standard library and `packaging`, whic
 
 import json
 import os
+import runpy
 import sys
 from importlib import metadata
 from typing import Any
@@ -44,9 +45,7 @@ def main() -> None:
             print(f"{lost}, so the MLflow run will be lost with the job. The model and report.json are kept.")
     if problems:
         sys.exit("\n".join(f"Error: {problem}" for problem in problems))
-    from embedforest import cli
-
-    cli.main()
+    runpy.run_module("embedforest", run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -27,8 +27,9 @@ LOCAL_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-# Stages recover by themselves and log to MLflow, so Ray Train needs fewer helper processes.
-TRAIN = {
+# Stages recover by themselves and log to MLflow, so Ray needs fewer helper processes and messages.
+LEAN_RAY = {
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
@@ -166,7 +167,7 @@ class RayExecutor(Executor):
 def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
     """Join the cluster, or start a private Ray on this machine with a CPU slot for every worker."""
     local = LOCAL_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "PYTHONUSERBASE": site.getuserbase()}
-    with mock.patch.dict(os.environ, TRAIN | ({} if on_cluster else local)), tempfile.TemporaryDirectory() as home:
+    with mock.patch.dict(os.environ, LEAN_RAY | ({} if on_cluster else local)), tempfile.TemporaryDirectory() as home:
         import ray
 
         ours = not ray.is_initialized()
