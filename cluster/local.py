@@ -152,6 +152,7 @@ class LocalCluster:
         (own / "ray_bootstrap_config.yaml").write_text("{}")  # or the head probes three clouds' metadata addresses
         head = {"gcs_server_port": self.ray_port, "dashboard_port": self.jobs_port, "temp_dir": self.ray_folder}
         settings = {} if self.nodes else head | {"include_dashboard": True, "dashboard_agent_listen_port": 0}
+        settings["runtime_env_dir_name"] = own.name  # or the nodes delete each other's copy of a job's files
         memory = psutil.virtual_memory().total // len(self.cpus)
         with chdir(own), mock.patch.dict(os.environ, HOME=str(own), TMPDIR=str(own), PYTHONUSERBASE=site.getuserbase()):
             self.nodes.append(self.ray.add_node(num_cpus=cpus, memory=memory, object_store_memory=1 << 30, **settings))

@@ -29,6 +29,7 @@ LOCAL_RAY = {
 }
 # Stages recover by themselves and log to MLflow, so Ray needs fewer helper processes and messages.
 LEAN_RAY = {
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives the run would start a Ray of its own
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",

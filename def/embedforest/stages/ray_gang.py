@@ -123,12 +123,12 @@ def run_gang(
             with tempfile.TemporaryDirectory() as scratch:
                 run = ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=failures)
                 trainer(_run_worker, train_loop_config=config, scaling_config=scaling, run_config=run).fit()
-        except ray.train.TrainingFailedError:
-            hub.post.remote("error", RunError("A worker died or never started: its node may be lost or out of memory"))
         except Exception as error:
-            hub.post.remote("error", explained(error))
+            lost = RunError("A worker died or never started: its node may be lost or out of memory")
+            if not ended.is_set():
+                hub.post.remote("error", lost if isinstance(error, ray.train.TrainingFailedError) else explained(error))
 
-    fitting = threading.Thread(target=fit, daemon=True)
+    ended, fitting = threading.Event(), threading.Thread(target=fit, daemon=True)
     fitting.start()
     try:
         while (event := ray.get(hub.next_event.remote()))[0] != "result":
@@ -138,4 +138,6 @@ def run_gang(
         fitting.join(GRACE_SECONDS)
         return event[1]
     finally:
+        ended.set()
         ray.kill(hub)
+        fitting.join(GRACE_SECONDS)

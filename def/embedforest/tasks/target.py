@@ -33,7 +33,7 @@ class Target:
         if self.task == "multiclass":
             return np.exp(log_softmax(raw))
         if self.task == "binary":
-            return 1 / (1 + np.exp(np.minimum(-raw[:, 0], 700)))
+            return 1 / (1 + np.exp(np.minimum(-raw[:, 0], 700 if raw.itemsize == 8 else 80)))
         return raw[:, 0] * self.scale + self.centre
 
     def prediction(self, raw: np.ndarray) -> float | np.ndarray:
