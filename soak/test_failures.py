@@ -157,6 +157,15 @@ def test_a_private_ray_trains_like_the_cluster(train, undisturbed):
     assert_whole(train("s3://logs/private", *TWO_WORKERS, env=env), undisturbed)
 
 
+def test_a_random_forest_and_its_third_step_train_on_two_workers(train):
+    settings = ["forest.engine=random", "forest.random.trees=8", "refine={enabled: true, epochs: 0.5}"]
+    report = train("s3://logs/random", *TWO_WORKERS, *settings, "network.epochs=2").finishes()
+    assert report["models"]["two_step_random"]["trees"] >= 8
+    assert report["models"]["two_step_random"]["auc"] > 0.68
+    assert len(report["curves"]["refine_random"]) > 1
+    assert report["models"]["three_step_random"]["loss"] < 1.01 * report["models"]["two_step_random"]["loss"]
+
+
 def test_no_secret_reached_a_log_a_stored_object_or_mlflow(cluster, tmp_path_factory):
     secret, (fs, bucket) = cluster.env["AWS_SECRET_ACCESS_KEY"].encode(), storage.locate("s3://logs")
     objects = [path for path in fs.find(bucket) if not path.endswith((".parquet", ".arrows"))]
