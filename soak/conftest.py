@@ -23,9 +23,9 @@ SETTINGS = [
 class Training:
     """The `train` command, running in a process of its own."""
 
-    def __init__(self, log, out, *settings, pipeline=f"{LOG}/pipeline.yaml", env=None):
+    def __init__(self, log, out, *settings, pipeline=f"{LOG}/pipeline.yaml", env=None, through=()):
         self.log, self.out = log, out
-        command = [sys.executable, "-m", "embedforest", "train", pipeline, "--out", out]
+        command = [*through, sys.executable, "-m", "embedforest", "train", pipeline, "--out", out]
         with open(log, "w") as file:
             flags = [f"--set={each}" for each in (*SETTINGS, *settings)]
             self.process = subprocess.Popen([*command, *flags], stdout=file, stderr=file, env=env)

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -157,9 +158,10 @@ def test_a_private_ray_trains_like_the_cluster(train, undisturbed):
     assert_whole(train("s3://logs/private", *TWO_WORKERS, env=env), undisturbed)
 
 
-def test_a_random_forest_and_its_third_step_train_on_two_workers(train):
+def test_a_random_forest_and_its_third_step_train_on_two_workers_under_plain_ray_job_submit(train):
+    submit = [Path(sys.executable).with_name("ray"), "job", "submit", "--"]
     settings = ["forest.engine=random", "forest.random.trees=8", "refine={enabled: true, epochs: 0.5}"]
-    report = train("s3://logs/random", *TWO_WORKERS, *settings, "network.epochs=2").finishes()
+    report = train("s3://logs/random", *TWO_WORKERS, *settings, "network.epochs=2", through=submit).finishes()
     assert report["models"]["two_step_random"]["trees"] >= 8
     assert report["models"]["two_step_random"]["auc"] > 0.68
     assert len(report["curves"]["refine_random"]) > 1
