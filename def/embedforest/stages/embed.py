@@ -8,6 +8,7 @@ import pyarrow as pa
 from embedforest import spec, storage
 from embedforest.features.embedding import EMBEDDING_LEVELS, embed_encoded
 from embedforest.features.quantising import affine_scale, quantise_affine
+from embedforest.features.rows import Inputs
 from embedforest.reporting.progress import Report
 from embedforest.stages.featurise import encoded_of
 from embedforest.stages.fit_features import outline_of
@@ -17,9 +18,9 @@ from embedforest.stages.prepare import inputs_of
 from embedforest.stages.run import Manifest, Run, Stage
 
 
-def hidden_columns(pipeline: spec.Pipeline, features: Stage) -> int:
+def hidden_columns(pipeline: spec.Pipeline, inputs: Inputs) -> int:
     """How many plain columns, from the first, the stack trees see only through their embedding."""
-    return len(inputs_of(features).number_names) * (pipeline.network.numbers == "embedded")
+    return len(inputs.number_names) * (pipeline.network.numbers == "embedded")
 
 
 def _embedded(features: Stage, network: Stage, table: pa.Table) -> np.ndarray:
@@ -50,7 +51,7 @@ def embed(run: Run, features: Stage, featurised: Stage, network: Stage) -> Stage
         scale = affine_scale(_embedded(features, network, train[0].read().slice(0, BLOCK_ROWS)), EMBEDDING_LEVELS)
         storage.write_arrays(f"{folder}/scale.npz", {"scale": scale})
         jobs = [(kind, number, part) for kind in parts for number, part in enumerate(parts[kind])]
-        write = partial(_embed, features, network, folder, scale, hidden_columns(run.pipeline, features))
+        write = partial(_embed, features, network, folder, scale, hidden_columns(run.pipeline, inputs_of(features)))
         written = iter(run.resumable_map("embed", write, jobs, [part.rows for *_, part in jobs], report, folder))
         return {"parts": {kind: [next(written) for _ in parts[kind]] for kind in parts}}
 

@@ -16,6 +16,7 @@ from embedforest.features.rows import Inputs
 from embedforest.network.layout import plan_embedding
 from embedforest.stages.budget import ForestSize
 from embedforest.stages.count_keys import MAX_RATES
+from embedforest.stages.embed import hidden_columns
 from embedforest.stages.fit_features import outline_of
 from embedforest.stages.forest import has_plain_trees, has_stack_trees
 from embedforest.stages.prepare import MAX_SPLIT_ROWS, shard_rows_of
@@ -56,7 +57,7 @@ class Extent:
 
     @property
     def stack_levels(self) -> np.ndarray:
-        hidden = len(self.outline.inputs.number_names) * (self.pipeline.network.numbers == "embedded")
+        hidden = hidden_columns(self.pipeline, self.outline.inputs)
         return np.append(self.outline.levels[hidden:], np.full(self.layout.n_columns, EMBEDDING_LEVELS))
 
     def forests(self, engine: str) -> Iterator[ForestSize]:

@@ -145,7 +145,7 @@ def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featur
                 parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, plain
             )
         levels = np.append(plain, np.full(scale_of(embedded).shape[1], EMBEDDING_LEVELS))
-        hidden = hidden_columns(pipeline, features)
+        hidden = hidden_columns(pipeline, inputs_of(features))
         if has_stack_trees(settings, engine, len(plain)):
             sets[STACK] = _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", hidden, levels)
         n_outputs = target_of(prepared).n_outputs
