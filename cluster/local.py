@@ -154,7 +154,9 @@ class LocalCluster:
         settings = {} if self.nodes else head | {"include_dashboard": True, "dashboard_agent_listen_port": 0}
         settings["runtime_env_dir_name"] = own.name  # or the nodes delete each other's copy of a job's files
         memory = psutil.virtual_memory().total // len(self.cpus)
-        with chdir(own), mock.patch.dict(os.environ, HOME=str(own), TMPDIR=str(own), PYTHONUSERBASE=site.getuserbase()):
+        env = {"HOME": str(own), "TMPDIR": str(own), "PYTHONUSERBASE": site.getuserbase()}
+        env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # for a job's `python`
+        with chdir(own), mock.patch.dict(os.environ, env):
             self.nodes.append(self.ray.add_node(num_cpus=cpus, memory=memory, object_store_memory=1 << 30, **settings))
 
 

@@ -131,7 +131,7 @@ def bucket():
         yield "s3://logs"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def running_cluster(tmp_path_factory):
     if not shutil.which("weed"):
         pytest.skip("the local cluster needs SeaweedFS's weed on the PATH")
