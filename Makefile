@@ -15,9 +15,10 @@ demo: install
 	$(BIN)/embedforest demo
 
 test: install
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "not soak"
 
 soak: install
+	$(BIN)/pytest -m soak
 	$(BIN)/pytest soak --verbose --durations=0 --timeout=1800
 
 lint: install

@@ -13,6 +13,7 @@ from embedforest import storage
 from embedforest.serving.registry import quiet_mlflow
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_submitted_job_on_several_workers_matches_one_worker(clicks, cluster, monkeypatch):
     folder, alone = clicks

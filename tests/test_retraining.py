@@ -238,6 +238,7 @@ def test_a_reused_network_never_trained_on_the_rows_that_judge_it(pipeline, tmp_
     assert tick("retrain.network=keep", "forest.rounds=5", as_of=date_of(5))["network"] == "scratch"
 
 
+@pytest.mark.soak
 def test_a_tick_that_fires_twice_overruns_and_is_restarted_makes_one_version(pipeline, tmp_path):
     file, tick = pipeline({"label": "click"}, features=FEATURES)
     write_day(str(tmp_path / "log"), 0, drifting_day(0, 3_000))
