@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
@@ -99,24 +100,27 @@ def time_generated(rows: int, trees: int, gang: Gang) -> str:
     """A table row. The seconds run from the end of the first trees grown together, so they leave out loading."""
     size, marks, waits, sent = min(rows, PART_ROWS), [], [], []
 
-    def gather(value: object) -> list:
+    def all_reduce(array: np.ndarray) -> np.ndarray:
         started = time.perf_counter()
-        values = gang.gather(value)
+        total = gang.add(array)
         waits.append((time.perf_counter() - started) * bool(marks))
-        sent.append(getattr(value, "nbytes", 0))
-        return values
+        sent.append(array.nbytes)
+        return total
 
     def report(_: str, done: float, __: float) -> None:
         marks.append((done / rows, time.perf_counter(), sum(waits)))
 
     train = generated_codes(size, range(1 + gang.rank, 1 + rows // size, gang.size))
-    job, own = job_of(train, generated_codes(1_000, range(1))), Gang(gang.rank, gang.size, gather=gather, report=report)
-    nodes = fit_random_forest(job, RandomForest(trees=trees), own).forest.nodes
+    job = job_of(train, generated_codes(1_000, range(1)))
+    own = replace(gang, threads=1, all_reduce=all_reduce, report=report)
+    forest = fit_random_forest(job, RandomForest(trees=trees), own).forest
+    nodes, test = forest.nodes, generated_codes(HELD_OUT_ROWS, range(10_000, 10_001))
+    test_loss = loss(TARGET, forest.predict_codes(test.parts[0].read()), test.truth)
     grown, seconds, waited = np.subtract(marks[-1], marks[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     shape = f"{len(nodes.left) // (2 * trees):,} | {len(list(nodes.levels()))}"
     timing = f"{seconds / max(grown, 1):.2f} | {waited / max(grown, 1):.2f} | {sum(sent) / trees / 1e6:.0f}"
-    return f"| {rows:,} | {gang.size} | {shape} | {timing} | {peak:.2f} |"
+    return f"| {rows:,} | {gang.size} | {shape} | {timing} | {peak:.2f} | {test_loss:.4f} |"
 
 
 def main() -> None:
@@ -130,7 +134,7 @@ def main() -> None:
     if options.table == "scikit-learn":
         compare(options.rows, options.trees, options.min_leaves)
         return
-    print("| rows | workers | leaves a tree | depth | seconds a tree | in exchanges | MB sent a tree | peak GB |")
+    print("| rows | workers | leaves a tree | depth | seconds a tree | in exchanges | MB sent | GB | test loss |")
     # Ray's workers import this file by name.
     os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])
     work = import_module("random_forest_speed").time_generated

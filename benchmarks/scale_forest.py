@@ -15,6 +15,7 @@ from scale_common import S3, LocalCluster, write_parquet
 
 from embedforest import storage
 from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, fit_forest
+from embedforest.forests.engines import PLAIN
 from embedforest.gang import Gang
 from embedforest.reporting.tables import print_table
 from embedforest.spec import load_pipeline
@@ -22,7 +23,7 @@ from embedforest.stages.checks import check_pipeline
 from embedforest.stages.embed import embed
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
-from embedforest.stages.forest import PLAIN, train_forest
+from embedforest.stages.forest import train_forest
 from embedforest.stages.network import train_network
 from embedforest.stages.prepare import prepare
 from embedforest.stages.run import open_run

@@ -105,21 +105,23 @@ def pipeline(folder, rows):
         sources = {split: url.replace("pipeline.yaml", "log") for split, url in files.items()}
         settings = [*SETTINGS, *(f"data.{split}={url}" for split, url in sources.items()), f"forest.rounds={ROUNDS}"]
         settings += [f"network.epochs={EPOCHS}", f"network.batch_size={BATCH}"]
+        started = time.monotonic()
+        with ray.init(log_to_driver=False):
+            ray.data.DataContext.get_current().enable_progress_bars = False
+            urls = {split: storage.locate(url)[0].glob(f"{url}/*.parquet") for split, url in sources.items()}
+            loss, stages = stock.train(urls, f"{out}/stock", WORKERS, DENSE, EPOCHS, BATCH, ROUNDS, params)
+        seconds = time.monotonic() - started
         ours, alone = {}, {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         for name, workers, env in (("one process", 1, alone), ("cluster", WORKERS, None)):
             started, run = time.monotonic(), f"{out}/{workers}"
             gangs = [f"network.workers={workers}", f"forest.workers={workers}"]
             embedforest("train", files["train"], "--out", run, *sets(settings + gangs), env=env)
             ours[name] = time.monotonic() - started, storage.read_json(f"{run}/report.json")
-        started = time.monotonic()
-        with ray.init(log_to_driver=False):
-            ray.data.DataContext.get_current().enable_progress_bars = False
-            urls = {split: storage.locate(url)[0].glob(f"{url}/*.parquet") for split, url in sources.items()}
-            loss, _ = stock.train(urls, f"{out}/stock", WORKERS, DENSE, EPOCHS, BATCH, ROUNDS, params)
-        seconds = time.monotonic() - started
         for name, (taken, report) in ours.items():
             yield {"": f"seconds, {name}", "stock": seconds, "ours": taken, "ratio": seconds / taken, "target": "3x"}
             yield {"": f"test log loss, {name}", "stock": loss, "ours": report["models"]["two_step_lightgbm"]["loss"]}
+            print(name, {stage: round(each) for stage, each in report["seconds"].items()})
+        print("stock", {stage: round(each) for stage, each in stages.items()})
         for name, theirs, own in (
             ("MB of stacking vectors", f"{out}/stock/embedded", stage_folders(run)["embed"]),
             ("MB in all", f"{out}/stock", run),

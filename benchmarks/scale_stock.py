@@ -92,8 +92,13 @@ def _embed(table, model):
     return pa.table({"click": table["click"], **{f"e{k}": column for k, column in enumerate(stack)}})
 
 
+def _frame(dataset):
+    """LightGBM refuses the Arrow-backed columns that Ray Data gives pandas."""
+    return dataset.to_pandas().astype(np.float32)
+
+
 def _train_forest(config):
-    frames = [ray.train.get_dataset_shard(name).materialize().to_pandas() for name in ("train", "valid")]
+    frames = [_frame(ray.train.get_dataset_shard(name).materialize()) for name in ("train", "valid")]
     train, valid = (lightgbm.Dataset(frame.drop(columns="click"), frame["click"]) for frame in frames)
     params = config["params"] | {"objective": "binary", "verbosity": -1, "tree_learner": "data", "pre_partition": True}
     params |= ray.train.lightgbm.get_network_params()
@@ -144,7 +149,7 @@ def train(sources, out, workers, dense, epochs, batch, rounds, params):
     lap("forest")
     with result.checkpoint.as_directory() as folder:
         booster = lightgbm.Booster(model_file=f"{folder}/model.txt")
-    test = read(f"{root}/embedded/test").to_pandas()
+    test = _frame(read(f"{root}/embedded/test"))
     loss = log_loss(test["click"], booster.predict(test.drop(columns="click")))
     lap("evaluate")
     return loss, seconds

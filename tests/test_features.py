@@ -64,10 +64,18 @@ def whole_hashes(column, lists=False):
 
 
 def test_an_id_is_the_same_in_every_type():
-    forms = [[7, None], [7.0, math.nan], ["7", None], [Decimal("7.00"), None], pa.array([7, None], pa.uint8())]
+    forms = [
+        [7, None],
+        [7.0, math.nan],
+        ["7", None],
+        ["7.", " "],
+        [Decimal("7.00"), None],
+        pa.array([7, None], pa.uint8()),
+    ]
     forms += [pa.array(["7", None]).dictionary_encode(), pa.array(["7", ""], pa.string_view())]
     assert len({tuple(whole_hashes(form)) for form in forms}) == 1
-    assert len(set(whole_hashes(["7", "007", "70", ""]))) == 4
+    assert len(set(whole_hashes(["7", "007", "70", "", "."]))) == 5
+    assert len(set(whole_hashes(["Acme Inc", "Acme Inc."]))) == 1
     assert len(set(whole_hashes([2**62, 2**62 + 1]))) == 2
     with pytest.raises(InputError, match=r"'id'.*2\^53"):
         whole_hashes([2.0**62])

@@ -21,6 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embedforest import InputError
+from embedforest.features.column_kinds import choose_kinds
 from embedforest.features.rows import Inputs
 from embedforest.features.text import tokenise
 from embedforest.spec import load_pipeline
@@ -225,6 +226,12 @@ def test_spellings_of_a_time(value, time_format):
     assert np.array_equal(seconds, [1_706_724_000, np.nan], equal_nan=True)
     inputs = Inputs([], [], [], [], ["t"], time_format=time_format)
     assert inputs.pack_one({"t": value}).numbers.tolist() == [[19_753, 18, 2]]
+
+
+def test_a_spreadsheets_day_numbers_are_named_as_such():
+    days = np.arange(45_000, 45_200)
+    choices = choose_kinds(pa.table({"order_date": days, "price": days, "y": days % 3 == 0}), "y", ())
+    assert [name for name, choice in choices.items() if "spreadsheet" in choice.reason] == ["order_date"]
 
 
 def test_a_text_file_is_typed_like_its_parquet(tmp_path):

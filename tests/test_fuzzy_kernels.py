@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import test_trees_kernels
 import torch
 
 from embedforest import InputError
 from embedforest.network import fuzzy_layer
 from embedforest.network.fuzzy_layer import CompiledPasses, TensorPasses, forest_scores
 from embedforest.network.fuzzy_model import code_counts, split_scales
-from embedforest.trees import Forest, Nodes
+from embedforest.trees import Forest
 from embedforest.trees.fuzzy import FuzzyForest, forest_from_arrays
 from embedforest.trees.fuzzy.forest import Splits
 
@@ -19,26 +20,12 @@ COLUMNS = 5
 
 
 def random_nodes(rng, leaves, n_outputs=2):
-    """A tree of any shape for each number of leaves."""
-    left, roots = [], []
-    for size in leaves:
-        roots.append(len(left))
-        left.append(-1)
-        for _ in range(size - 1):
-            left[rng.choice([node for node in range(roots[-1], len(left)) if left[node] < 0])] = len(left)
-            left += [-1, -1]
-    n, left = len(left), np.array(left)
-    fields = {
-        "left": left,
-        "right": left + 1,
-        "feature": rng.integers(COLUMNS, size=n),
-        "threshold": rng.integers(254, size=n) + 0.5,
-        "missing": rng.integers(2, size=n),
-        "value": rng.normal(0, 0.2, n),
-        "cover": np.ones(n),
-        "gain": np.ones(n),
-    }
-    return Nodes.from_links(fields, roots, np.arange(len(roots)) % n_outputs, rng.normal(size=n_outputs), COLUMNS)
+    """With thresholds between codes, and small leaves."""
+    nodes = test_trees_kernels.random_nodes(rng, leaves, COLUMNS, n_outputs)
+    splits = nodes.left >= 0
+    threshold = (rng.integers(254, size=len(splits)) + 0.5) * splits
+    missing = (rng.integers(2, size=len(splits)) * splits).astype(nodes.missing.dtype)
+    return replace(nodes, threshold=threshold, missing=missing, value=nodes.value / 5)
 
 
 def random_codes(rng, rows):

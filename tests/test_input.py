@@ -101,6 +101,7 @@ def test_files_that_differ_in_types_and_order_are_encoded_alike(prepared):
         ([1, 1, -1], None, "1"),
         ([True, True, False], None, "true"),
         (["Yes", "yes ", "NO"], None, "Yes"),
+        (["spam", "spam.", "ham"], "spam", "spam"),
         (["1.0", "1", "0.0"], None, "1"),
         (["click", "click", "no click"], None, "click"),
         (["fine", "fine", "fraud"], None, "fraud"),

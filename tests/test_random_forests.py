@@ -148,8 +148,9 @@ def test_a_second_attempt_grows_only_the_missing_trees(tmp_path, monkeypatch):
     job, settings, calls = job_of(sample("binary", 1_000, 0)), RandomForest(trees=7), []
     whole = fit_random_forest(job, settings, Gang())
     monkeypatch.setattr(engine, "ROWS_AT_ONCE", 2_000)
-    list(islice(grow_trees(job, settings, 7, Gang(), str(tmp_path)), 2))
+    job = replace(job, checkpoint=str(tmp_path / "trees"))
+    list(islice(grow_trees(job, settings, 7, Gang()), 2))
     monkeypatch.setattr(engine, "as_nodes", lambda *given: calls.append(len(given[1])) or as_nodes(*given))
-    resumed = fit_random_forest(job, settings, Gang(), str(tmp_path))
+    resumed = fit_random_forest(job, settings, Gang())
     assert calls == [2, 1]
     assert np.array_equal(resumed.forest.nodes.value, whole.forest.nodes.value)

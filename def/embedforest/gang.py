@@ -22,6 +22,11 @@ class Gang:
     gather: Callable[[Any], list[Any]] = lambda value: [value]  # every rank's value, in rank order; all must call it
     report: Callable[[str, float, float], None] = lambda step, done, total: None  # progress in rows, over all ranks
     point: OnPoint = lambda curve, step, loss: None
+    all_reduce: Callable[[np.ndarray], np.ndarray] | None = None  # sends each rank the sum, not every array
+
+    def add(self, array: np.ndarray) -> np.ndarray:
+        """The sum of every rank's array; all must call it."""
+        return self.all_reduce(array) if self.all_reduce else np.add.reduce(self.gather(array))
 
     def sum(self, *values: float) -> np.ndarray:
         return np.sum(self.gather(values), axis=0)

@@ -1,4 +1,4 @@
-"""How every kernel is compiled."""
+"""How every kernel is compiled, and the one intrinsic that several folders use."""
 
 import hashlib
 import inspect
@@ -8,9 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
+import numba.extending
+from llvmlite import ir
+from numba.core import cgutils
 
 F = TypeVar("F", bound=Callable[..., Any])
+LINE_BYTES = 64  # of the processor's cache
+intrinsic: Any = numba.extending.intrinsic  # its own annotations count the typing context as an argument
 
 
 @cache
@@ -39,3 +43,24 @@ def _compiled(function: F, **options: Any) -> F:
     with suppress(RuntimeError):  # no folder is writable, so every process compiles for itself
         compiled.enable_caching()
     return cast(F, compiled)
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    address, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [address, number, number, number])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(pointer, address), number(0), number(3), number(1)])
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start loading the element at a flat offset. It may lie outside the array.
+
+    It is only a hint, so a stale copy in a kernel's cache changes no result.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        emit_prefetch(builder, builder.gep(data, [context.cast(builder, arguments[1], offset, numba.int64)]))
+
+    return numba.void(array, offset), emit

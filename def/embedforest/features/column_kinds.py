@@ -16,6 +16,8 @@ LEARNABLE_ROWS = 5  # of one spelling of an ID
 GIVES_AWAY = 0.98  # the share of the label's variance that one column must explain
 _PUNCTUATED_NUMBER = r"^-?\d+((,\d{3})*\.\d+([eE][-+]?\d+)?|(,\d{3})+|([.\p{Zs}]\d{3})*,\d+)$"
 _ID_NAME = re.compile(r"(^|[_\W])(?i:u?id|code|key|zip|sku)$|[a-z](Id|ID)$")
+_DATE_NAME = re.compile(r"(?i)date|day|time|_(at|on)$")
+SPREADSHEET_DAYS = (32_874, 54_789)  # 1990 to 2050
 
 
 class Choice(NamedTuple):
@@ -108,6 +110,11 @@ def _ranges(numbers: np.ndarray, count: int) -> np.ndarray:
     return np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
 
 
+def _like_spreadsheet_dates(name: str, numbers: np.ndarray) -> bool:
+    first, last = SPREADSHEET_DAYS
+    return bool(_DATE_NAME.search(name)) and not ((numbers < first) | (numbers > last)).any()
+
+
 def _choose(name: str, column: pa.Array, outcomes: np.ndarray) -> Choice:
     kind = column.type
     numbers = columns.as_numbers(column, name) if _is_number(kind) or columns.is_time(kind) else None
@@ -142,6 +149,8 @@ def _choose(name: str, column: pa.Array, outcomes: np.ndarray) -> Choice:
             return choice("numeric", "mostly numbers")
         if _share(spellings, r"\S\s+\S|\p{Han}{4}|\p{Thai}{4}") > 0.4 and distinct > 100:
             return choice("text", "many different phrases")
+    if numbers is not None and _like_spreadsheet_dates(name, numbers):
+        return choice("numeric", "numbers like a spreadsheet's dates: write them in ISO 8601 to learn from weekdays")
     if numbers is not None and not np.array_equal(numbers, np.floor(numbers), equal_nan=True):
         return choice("numeric", "fractions")
     id_like = numbers is None or named_id

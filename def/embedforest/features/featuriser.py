@@ -181,9 +181,13 @@ def _label_columns(tables: Tables, parts: Parts, terms: Terms, views: np.ndarray
     values = np.empty((len(views), tables.n_columns - tables.n_free), np.float32)
     read_counts(parts.entries, views, tables.counts, values)
     first = parts.entries.shape[1] * tables.counts.shape[2]
+    n_linear = values.shape[1] - first
     for i in range(len(views)):
-        for k in range(values.shape[1] - first):
-            values[i, first + k] = linear[i, k]
+        common = np.float32(0)  # what all classes' scores share means nothing, and is mostly noise
+        for k in range(n_linear * (n_linear > 1)):
+            common += linear[i, k] / np.float32(n_linear)
+        for k in range(n_linear):
+            values[i, first + k] = linear[i, k] - common
     return values, linear
 
 

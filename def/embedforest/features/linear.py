@@ -12,7 +12,7 @@ import numpy as np
 from embedforest.features.overlap import find_word
 from embedforest.features.quantising import MISSING
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END, Tokens, mix
-from embedforest.jit import inner_loop, kernel
+from embedforest.jit import LINE_BYTES, inner_loop, kernel, prefetch
 
 # The kinds of term. A cross pairs a word of a shorter text, or that whole text, with a word of a longer one.
 KEY, BIN, WORD, BIGRAM, GRAM, MATCH, WORD_CROSS, TEXT_CROSS = range(8)
@@ -22,6 +22,7 @@ MAX_WORDS, MAX_GRAMS, MAX_SHORT_WORDS, MAX_LONG_WORDS = 64, 256, 8, 24  # a text
 MAX_CROSSED_PAIRS = 3
 MAX_CELLS = 1 << 25  # buckets x lanes x outputs
 PASSES = 2
+TERMS_AHEAD = 16  # learning fetches a bucket so early, since most lie in no cache
 IDENTITY, LOGISTIC, SOFTMAX = range(3)
 
 
@@ -143,7 +144,7 @@ def _learn(
     is no learning rate and a heavy row can't overshoot. `scores`, if not empty, gets each row's score before its step.
     """
     mask, n_lanes, width = np.uint32(len(state) - 1), row_weights.shape[1], state.shape[2]
-    n_outputs = width // n_lanes
+    n_outputs, line = width // n_lanes, LINE_BYTES // 4
     score, variance = np.empty(width, np.float32), np.empty(width, np.float32)
     step, curvature = np.empty(width, np.float32), np.empty(width, np.float32)
     for i in range(len(labels)):
@@ -151,6 +152,9 @@ def _learn(
             score[c], variance[c] = base[c], 0
         for t in range(terms.starts[i], terms.starts[i + 1]):
             bucket, kind, value = terms.hashes[t] & mask, terms.kinds[t], terms.values[t]
+            coming = np.int64(terms.hashes[min(t + TERMS_AHEAD, len(terms.hashes) - 1)] & mask) * 2 * width
+            for at in range(coming, coming + 2 * width + line - 1, line):
+                prefetch(state, at)
             for c in range(width):
                 score[c] += state[bucket, 0, c] * value
                 variance[c] += value * value / (priors[kind, c] + state[bucket, 1, c])

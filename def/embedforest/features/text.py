@@ -92,11 +92,13 @@ def _hash_bytes(value: np.ndarray) -> tuple[np.uint64, bool]:
 
 @inner_loop
 def _hash_id(value: np.ndarray) -> np.uint64:
-    """A hash that ignores white space around an ID, and how a whole number is spelled."""
+    """A hash that ignores white space around an ID, a full stop after it, and how a whole number is spelled."""
     begin, end = 0, len(value)
     while begin < end and value[begin] <= 32:
         begin += 1
     while begin < end and value[end - 1] <= 32:
+        end -= 1
+    if end - begin > 1 and value[end - 1] == _POINT:
         end -= 1
     h, (digits, zeros) = _SEED, _whole_number(value[begin:end])
     for byte in value[begin : begin + digits if digits else end]:

@@ -10,9 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from embedforest.jit import inner_loop
+from embedforest.jit import inner_loop, intrinsic
 
 LANES = 8  # embedding widths are multiples of this
 _WIDE = 4 * LANES
@@ -70,7 +69,8 @@ def sum_rows(table: np.ndarray, first_row: int, rows: np.ndarray, factors: np.nd
         _sum_narrow(table, first_row * width + at, rows, factors, out, at)
 
 
-def _generate_dot(_: Any, a: Any, b: Any, n_vectors: Any) -> Any:
+@intrinsic
+def _dot_vectors(_: Any, a: Any, b: Any, n_vectors: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         a, b, n_vectors = _arrays(context, builder, signature, arguments)
         total = cgutils.alloca_once_value(builder, ir.VectorType(ir.FloatType(), LANES)(None))
@@ -84,9 +84,6 @@ def _generate_dot(_: Any, a: Any, b: Any, n_vectors: Any) -> Any:
         return sums[0]
 
     return types.float32(a, b, types.int64), generate
-
-
-_dot_vectors: Any = intrinsic(_generate_dot)
 
 
 @inner_loop

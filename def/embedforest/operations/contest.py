@@ -20,7 +20,8 @@ from embedforest.serving.latency import SINGLE_ROWS
 from embedforest.serving.model import Model
 from embedforest.serving.saved import load
 from embedforest.serving.segments import SegmentMix
-from embedforest.stages.parts import BLOCK_ROWS, Part, packed_rows, parts_of, table_of, truth_of
+from embedforest.stages.featurise import featurised_table
+from embedforest.stages.parts import Part, packed_rows, parts_of, truth_of
 from embedforest.stages.prepare import inputs_of, prepare, shard_rows_of, target_of
 from embedforest.stages.run import Run, Stage
 from embedforest.stages.scoring import raw_scores
@@ -57,12 +58,9 @@ class _Rival(NamedTuple):
 
 
 def score_prepared(model: Model, job: tuple[Part, np.ndarray]) -> tuple[np.ndarray, Truth]:
-    table, scores = job[0].read().filter(job[1]), []
-    for block in (table.slice(at, BLOCK_ROWS) for at in range(0, table.num_rows, BLOCK_ROWS)):
-        _, ids, codes, linear = model.featuriser.encode(packed_rows(block, len(model.featuriser.inputs.fields)))
-        columns = {name: block[name] for name in block.column_names} | {"ids": ids, "codes": codes, "linear": linear}
-        scores += raw_scores([model], table_of(columns))
-    return np.concatenate(scores), truth_of(table)
+    table = job[0].read().filter(job[1])
+    rows = packed_rows(table, len(model.featuriser.inputs.fields))
+    return raw_scores([model], featurised_table(model.featuriser, table, rows))[0], truth_of(table)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ import numpy as np
 
 from embedforest import spec
 from embedforest.errors import InputError
-from embedforest.forests.boosting import default_shape, engine_module
-from embedforest.forests.random.engine import random_footprint
+from embedforest.forests.engines import footprint
 from embedforest.stages.parts import MAX_STOPPING_ROWS
 
 GB = 1e9
@@ -45,11 +44,7 @@ class ForestSize:
     n_outputs: int
 
     def costs(self, external: bool) -> Costs:
-        if self.engine == "random":
-            codes, histograms = random_footprint(self.settings.random, self.rows, len(self.levels), self.n_outputs)
-        else:
-            shape, params = default_shape(self.rows, len(self.levels), True), getattr(self.settings, self.engine)
-            codes, histograms = engine_module(self.engine).footprint(params, shape, self.levels)
+        codes, histograms = footprint(self.settings, self.engine, self.rows, self.levels, self.n_outputs)
         reading = self.part_rows * (PART_COPIES * len(self.levels) + CACHED_PAGES * codes * external)
         row = codes * (not external) + ROW_BYTES + OUTPUT_BYTES * self.n_outputs
         return Costs(PROCESS_BYTES + reading + histograms, row, histograms)

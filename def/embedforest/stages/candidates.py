@@ -8,12 +8,12 @@ from typing import Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from embedforest.forests.engines import PLAIN, STACK
 from embedforest.forests.leaf_layer import fit_leaf_layer
 from embedforest.serving.baseline import Baseline
 from embedforest.serving.model import Model
 from embedforest.serving.segments import SegmentMix
 from embedforest.spec import Pipeline
-from embedforest.stages.forest import PLAIN, STACK
 from embedforest.stages.network import BASELINE
 from embedforest.stages.parts import Part, matrix_of, parts_of, share, truth_of
 from embedforest.stages.run import Stage

@@ -8,7 +8,7 @@ import pyarrow as pa
 from embedforest.errors import InputError
 from embedforest.features.column_kinds import choose_kinds, holds_lists, tells_case_apart
 from embedforest.features.rows import Inputs
-from embedforest.forests.boosting import engine_module
+from embedforest.forests.engines import check_settings
 from embedforest.reporting.progress import say
 from embedforest.spec import Pipeline, load_pipeline
 from embedforest.stages.init import announce_kinds
@@ -46,9 +46,7 @@ def check_pipeline(pipeline: Pipeline, files: Files | None = None) -> tuple[Pipe
         settings = pipeline.model_dump()
         pipeline = load_pipeline(settings | {"features": settings["features"] | announce_kinds(choices)})
         check_columns(every_file, pipeline.features.columns)
-    for engine in pipeline.forest.engine:
-        if engine != "random" and (params := getattr(pipeline.forest, engine)):
-            engine_module(engine).check_params(params)
+    check_settings(pipeline.forest)
     if pipeline.network.gpu and pipeline.network.workers == 1 and "RAY_ADDRESS" not in os.environ:
         import torch
 

@@ -23,6 +23,10 @@ def hidden_columns(pipeline: spec.Pipeline, inputs: Inputs) -> int:
     return len(inputs.number_names) * (pipeline.network.numbers == "embedded")
 
 
+def stack_levels(plain_levels: np.ndarray, n_embedded: int) -> np.ndarray:
+    return np.append(plain_levels, np.full(n_embedded, EMBEDDING_LEVELS))
+
+
 def _embedded(features: Stage, network: Stage, table: pa.Table) -> np.ndarray:
     return embed_encoded(network_of(network, EMBEDDINGS)[0], encoded_of(outline_of(features), table))
 

@@ -9,16 +9,16 @@ import numpy as np
 from embedforest import spec
 from embedforest.features import overlap
 from embedforest.features.combinations import MAX_ATOMS
-from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding
+from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.quantising import LEVELS
 from embedforest.features.rows import Inputs
+from embedforest.forests.engines import PLAIN, STACK, tree_sets
 from embedforest.network.layout import plan_embedding
 from embedforest.stages.budget import ForestSize
 from embedforest.stages.count_keys import MAX_RATES
-from embedforest.stages.embed import hidden_columns
+from embedforest.stages.embed import hidden_columns, stack_levels
 from embedforest.stages.fit_features import outline_of
-from embedforest.stages.forest import has_plain_trees, has_stack_trees
 from embedforest.stages.prepare import MAX_SPLIT_ROWS, shard_rows_of
 from embedforest.stages.run import Run, Stage
 from embedforest.tables.sources import SourceFile
@@ -58,14 +58,12 @@ class Extent:
     @property
     def stack_levels(self) -> np.ndarray:
         hidden = hidden_columns(self.pipeline, self.outline.inputs)
-        return np.append(self.outline.levels[hidden:], np.full(self.layout.n_columns, EMBEDDING_LEVELS))
+        return stack_levels(self.outline.levels[hidden:], self.layout.n_columns)
 
     def forests(self, engine: str) -> Iterator[ForestSize]:
         settings, plain = self.pipeline.forest, self.outline.levels
-        sets = [(self.rows["train"], plain)] * has_plain_trees(settings, engine, len(plain))
-        for rows, levels in sets + [(self.stack_rows, self.stack_levels)] * has_stack_trees(
-            settings, engine, len(plain)
-        ):
+        both = {PLAIN: (self.rows["train"], plain), STACK: (self.stack_rows, self.stack_levels)}
+        for rows, levels in (both[name] for name in tree_sets(settings, engine, len(plain))):
             yield ForestSize(settings, engine, rows, self.rows["valid"], self.part_rows(rows), levels, self.n_outputs)
 
 

@@ -9,10 +9,21 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.features.featuriser import Encoded, Featuriser
+from embedforest.features.rows import Rows
 from embedforest.features.slots import Slots, uniform
 from embedforest.reporting.progress import Report
 from embedforest.stages.fit_features import featuriser_of
-from embedforest.stages.parts import TRUTH, Part, field_name, matrix_of, packed_rows, parts_of, table_of, write_part
+from embedforest.stages.parts import (
+    BLOCK_ROWS,
+    TRUTH,
+    Part,
+    field_name,
+    matrix_of,
+    packed_rows,
+    parts_of,
+    table_of,
+    write_part,
+)
 from embedforest.stages.prepare import SPLITS
 from embedforest.stages.row_keys import input_hashes
 from embedforest.stages.run import Manifest, Run, Stage
@@ -27,20 +38,26 @@ def _held_out(units: np.ndarray, share: float, local_units: bool) -> np.ndarray:
     return draws <= (np.quantile(draws, share, method="lower") if local_units and share else share)
 
 
+def featurised_table(featuriser: Featuriser, table: pa.Table, rows: Rows, views: np.ndarray | None = None) -> pa.Table:
+    """Prepared rows, given both as they are stored and packed. `encoded_of` reads the result."""
+    blocks = (slice(at, at + BLOCK_ROWS) for at in range(0, rows.size, BLOCK_ROWS))
+    encoded = [featuriser.encode(rows.take(block), None if views is None else views[block])[1:] for block in blocks]
+    ids, codes, linear = map(np.concatenate, zip(*encoded, strict=True))
+    kept = [*map(field_name, range(featuriser.inputs.n_bags)), *TRUTH, "segment"]
+    columns = {name: table[name] for name in kept if name in table.column_names}
+    return table_of(columns | {"ids": ids, "codes": codes, "linear": linear})
+
+
 def _featurise(
     features: Stage, folder: str, share: float, ranking: bool, lasting: bool, job: tuple[str, int, Part]
 ) -> dict[str, int]:
     split, number, part = job
     featuriser, slots, table = featuriser_of(features), Slots(**features.manifest["slots"]), part.read()
     shard = shard_of(featuriser.inputs, slots, table)
-    blocks = [featuriser.encode(block.rows, block.slots if split == "train" else None)[1:] for block in shard.blocks()]
-    ids, codes, linear = map(np.concatenate, zip(*blocks, strict=True))
-    kept = [*map(field_name, range(featuriser.inputs.n_bags)), *TRUTH, "segment"]
-    columns = {name: table[name] for name in kept if name in table.column_names}
     units = shard.truth.groups if ranking else shard.units
     if lasting and not ranking and split == "train":
         units = np.where(units == table["row"].to_numpy(), input_hashes(shard), units)
-    table = table_of(columns | {"ids": ids, "codes": codes, "linear": linear})
+    table = featurised_table(featuriser, table, shard.rows, shard.slots if split == "train" else None)
     if split != "train":
         return {split: write_part(folder, split, number, table)}
     held = _held_out(units, share, not lasting and (ranking or slots.field is None))

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedforest import spec, storage
-from embedforest.features.embedding import EMBEDDING_LEVELS
-from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, fit_forest
-from embedforest.forests.random.engine import fit_random_forest
+from embedforest.forests.boosting import CodePart, CodeRows, ForestJob
+from embedforest.forests.engines import PLAIN, STACK, grow_forest, tree_sets
 from embedforest.gang import Gang
 from embedforest.reporting.progress import Report, say
 from embedforest.stages.budget import ForestSize
-from embedforest.stages.embed import hidden_columns, scale_of
+from embedforest.stages.embed import hidden_columns, scale_of, stack_levels
 from embedforest.stages.fit_features import outline_of
 from embedforest.stages.parts import (
     TRUTH,
@@ -34,8 +33,6 @@ from embedforest.stages.prepare import inputs_of, target_of
 from embedforest.stages.run import Manifest, Run, Stage, once, scratch
 from embedforest.tasks.metrics import Truth
 from embedforest.trees import Forest
-
-PLAIN, STACK = "plain", "stack"
 
 
 def _read_codes(part: Part, first_column: int) -> np.ndarray:
@@ -97,16 +94,11 @@ def _train(
             external=trees.external,
             checkpoint=scratch(folder, f"{name}.npz"),
         )
-        results: dict[str, Any] = {"rows": total_rows(trees.train)}
-        if engine == "random":
-            fitted = fit_random_forest(job, settings.random, gang, scratch(folder, f"{name}-trees"))
-            forest, results["curves"], results["offset_weights"] = fitted
-        else:
-            forest, results["curves"] = fit_forest(job, gang)
+        forest, results = grow_forest(settings, job, gang)
         if gang.rank == 0:
             placed = Forest.combine([(forest, 1.0, first)], len(trees.levels), np.zeros(target.n_outputs))
             storage.write_arrays(f"{folder}/{name}.npz", placed.to_arrays())
-        return results | {"growing_seconds": time.monotonic() - started}
+        return results | {"rows": total_rows(trees.train), "growing_seconds": time.monotonic() - started}
 
     grown = {name: once(gang, scratch(folder, name), partial(grow, name, trees)) for name, trees in sets.items()}
     return {key: {name: grown[name][key] for name in sets} for key in next(iter(grown.values()))}
@@ -125,36 +117,23 @@ def _within_memory(run: Run, engine: str, n_outputs: int, name: str, trees: _Tre
     return trees._replace(train=share(trees.train, 0, 1, fit.rows), external=fit.external)
 
 
-def has_stack_trees(settings: spec.Forest, engine: str, plain_columns: int) -> bool:
-    return engine != "random" or settings.random.embeddings or not plain_columns
-
-
-def has_plain_trees(settings: spec.Forest, engine: str, plain_columns: int) -> bool:
-    """In the paper's recipe they serve only as the ablation, which one engine gives."""
-    wanted = settings.rows == "held_out" or engine == settings.engine[0]
-    return bool(plain_columns) and (wanted or not has_stack_trees(settings, engine, plain_columns))
-
-
 def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featurised: Stage, embedded: Stage) -> Stage:
     pipeline, settings, plain = run.pipeline, run.pipeline.forest, outline_of(features).levels
+    names = tree_sets(settings, engine, len(plain))
 
     def work(folder: str, report: Report) -> Manifest:
-        sets = {}
-        if has_plain_trees(settings, engine, len(plain)):
-            sets[PLAIN] = _Trees(
-                parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, plain
-            )
-        levels = np.append(plain, np.full(scale_of(embedded).shape[1], EMBEDDING_LEVELS))
+        levels, n_outputs = stack_levels(plain, scale_of(embedded).shape[1]), target_of(prepared).n_outputs
         hidden = hidden_columns(pipeline, inputs_of(features))
-        if has_stack_trees(settings, engine, len(plain)):
-            sets[STACK] = _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", hidden, levels)
-        n_outputs = target_of(prepared).n_outputs
-        sets = {name: _within_memory(run, engine, n_outputs, name, trees) for name, trees in sets.items()}
+        both = {
+            PLAIN: _Trees(parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, plain),
+            STACK: _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", hidden, levels),
+        }
+        sets = {name: _within_memory(run, engine, n_outputs, name, both[name]) for name in names}
         train = partial(_train, pipeline, engine, prepared, features, sets, folder)
         return run.gang(train, settings.workers, report, gpu=engine == "xgboost" and settings.xgboost_on_gpu)
 
     keyed = settings.model_dump(include={"patience", "memory_gb", engine}) | {"rounds": settings.rounds_of(engine)}
-    return run.stage(engine, [embedded, keyed, has_plain_trees(settings, engine, len(plain))], work)
+    return run.stage(engine, [embedded, keyed, names], work)
 
 
 def forests_of(stage: Stage) -> dict[str, Forest]:

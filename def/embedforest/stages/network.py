@@ -11,11 +11,12 @@ from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.gang import Gang
 from embedforest.network.batches import Examples
+from embedforest.network.layout import plan_embedding
 from embedforest.reporting.progress import Report
 from embedforest.serving.baseline import DeepLayers
 from embedforest.stages.featurise import encoded_of
 from embedforest.stages.fit_features import outline_of
-from embedforest.stages.parts import MAX_STOPPING_ROWS, Part, matrix_of, parts_of, share, total_rows, truth_of
+from embedforest.stages.parts import Part, matrix_of, parts_of, share, stopping_parts, total_rows, truth_of
 from embedforest.stages.prepare import target_of
 from embedforest.stages.run import Manifest, Run, Stage, once, scratch
 
@@ -34,8 +35,6 @@ def example_readers(featuriser: Featuriser, parts: Sequence[Part]) -> list[Calla
 
 
 def layout_of(settings: spec.Network, features: Stage, featurised: Stage) -> Embedding:
-    from embedforest.network.layout import plan_embedding
-
     sample = matrix_of(parts_of(featurised, "fit", "held_out")[0].read(), "codes", np.uint8)
     return plan_embedding(settings, outline_of(features), features.manifest["vocabulary_sizes"], sample)
 
@@ -62,7 +61,7 @@ def _train(
     if pipeline.forest.rows == "held_out" or settings.head:
         plans[BASELINE] = everything
     layout = layout_of(settings, features, featurised)
-    valid = example_readers(featuriser, share(parts_of(featurised, "valid"), gang.rank, gang.size, MAX_STOPPING_ROWS))
+    valid = example_readers(featuriser, share(stopping_parts(featurised), gang.rank, gang.size))
 
     def fit(name: str, parts: list[Part]) -> list[float]:
         own = share(parts, gang.rank, gang.size)

@@ -26,16 +26,16 @@ GRACE_SECONDS = 20.0  # for Ray Train to give back a group's CPUs
 class _Hub:
     def __init__(self, size: int) -> None:
         self.size, self.events = size, asyncio.Queue[tuple[Any, ...]]()
-        self.rounds: dict[int, tuple[dict[int, Any], asyncio.Event]] = {}
+        self.rounds: dict[int, tuple[dict[int, Any], asyncio.Future[Any]]] = {}
 
-    async def gather(self, round_number: int, rank: int, value: Any) -> list[Any]:
-        values, complete = self.rounds.setdefault(round_number, ({}, asyncio.Event()))
+    async def gather(self, round_number: int, rank: int, value: Any, summed: bool) -> Any:
+        values, result = self.rounds.setdefault(round_number, ({}, asyncio.Future()))
         values[rank] = value
         if len(values) == self.size:
             del self.rounds[round_number]
-            complete.set()
-        await complete.wait()
-        return [values[each] for each in range(self.size)]
+            ordered = [values[each] for each in range(self.size)]
+            result.set_result(sum(ordered) if summed else ordered)
+        return await result
 
     async def post(self, *event: Any) -> None:
         self.events.put_nowait(event)
@@ -76,15 +76,18 @@ def _run_worker(config: dict[str, Any]) -> None:
         if rank == 0:
             hub.post.remote("point", *values)
 
-    def gather(value: Any) -> list[Any]:
-        return ray.get(hub.gather.remote(next(rounds), rank, value))
+    def gather(value: Any, summed: bool = False) -> Any:
+        return ray.get(hub.gather.remote(next(rounds), rank, value, summed))
+
+    def all_reduce(array: Any) -> Any:
+        return gather(array, summed=True).copy()  # Ray's own arrays are read-only
 
     threading.Thread(target=end_with_hub, daemon=True).start()
     size, host = context.get_world_size(), ray.util.get_node_ip_address()
     try:
         function = pickle.loads(config["function"])
         report("workers started", 0, 1)  # so that rates leave the start-up out
-        result = function(Gang(rank, size, host, config["threads"], gather, report, point))
+        result = function(Gang(rank, size, host, config["threads"], gather, report, point, all_reduce))
     except Exception as error:
         logging.getLogger(__name__).exception("Worker %d failed", rank)
         ray.get(hub.post.remote("error", explained(error)))

@@ -4,11 +4,11 @@ from functools import partial
 
 from embedforest import spec
 from embedforest.errors import InputError
+from embedforest.forests.engines import PLAIN, STACK
 from embedforest.gang import Gang
 from embedforest.reporting.progress import Report
 from embedforest.serving.model import Model
 from embedforest.stages.candidates import FUZZY, HARDENED, Candidates, valid_sample
-from embedforest.stages.forest import PLAIN, STACK
 from embedforest.stages.network import example_readers
 from embedforest.stages.parts import parts_of, share, total_rows, truth_of
 from embedforest.stages.run import Manifest, Run, Stage, scratch

@@ -9,11 +9,12 @@ import numpy as np
 
 from embedforest import storage
 from embedforest.features.embedding import Embedding
+from embedforest.forests.engines import PLAIN, STACK
 from embedforest.serving.baseline import Baseline
 from embedforest.serving.model import Model
 from embedforest.stages.embed import scale_of
 from embedforest.stages.fit_features import featuriser_of, outline_of
-from embedforest.stages.forest import PLAIN, STACK, forests_of
+from embedforest.stages.forest import forests_of
 from embedforest.stages.network import BASELINE, EMBEDDINGS, network_of
 from embedforest.stages.prepare import target_of
 from embedforest.stages.run import Stage

@@ -17,8 +17,8 @@ _NEGATIVE = re.compile(r"(no|not|non)[\W_]|neg(ative)?$")
 
 
 def _meaning(label: str, task: Task = "binary") -> str:
-    """One spelling for a label's forms, such as 1 and 1.0, or "Fraud" and "fraud"; if binary, also True and "yes"."""
-    word = plain_id(label)
+    """One spelling for a label's forms, such as 1 and 1.0, or "Fraud" and "fraud."; if binary, also True and "yes"."""
+    word = plain_id(label).removesuffix(".")
     if task == "binary":
         return _SPELLINGS.get(word.casefold(), word.casefold())
     return word.casefold() if len(word) > 1 else word  # the letters a and A may be two classes

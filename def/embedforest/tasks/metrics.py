@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn import metrics
 
 from embedforest.tasks.target import Target, group_numbers
 
@@ -82,6 +81,8 @@ def relative_loss(losses: np.ndarray, baseline: np.ndarray) -> tuple[float, list
 
 def task_metrics(target: Target, raw: np.ndarray, truth: Truth) -> dict[str, float]:
     """The task's usual metrics. Those that the rows leave undefined, such as AUC with one class, are left out."""
+    from sklearn import metrics  # it takes a second to import, and no worker needs it
+
     predictions, weights = target.predictions(raw), truth.weights.astype(np.float64)
     if not weights.any():
         return {}
@@ -103,6 +104,8 @@ def task_metrics(target: Target, raw: np.ndarray, truth: Truth) -> dict[str, flo
 
 
 def _binary_metrics(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray, loss: float) -> dict[str, float]:
+    from sklearn import metrics
+
     rate = float(np.average(labels, weights=weights))
     order = np.argsort(predicted, kind="stable")
     bins = np.empty(len(order), np.intp)

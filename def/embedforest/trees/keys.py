@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from embedforest.trees.native import intrinsic
+from embedforest.jit import intrinsic
 from embedforest.trees.nodes import MISSING_CODE, MISSING_RIGHT, ZERO, ZERO_IS_MISSING
 
 

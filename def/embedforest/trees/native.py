@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numba.extending
+import numba
 import numpy as np
 
 Scorer = Callable[[np.ndarray, np.ndarray], None]  # fills its second argument with the scores of its first
-intrinsic: Any = numba.extending.intrinsic  # its own annotations count the typing context as an argument
 
 # For a kernel's parts, which allocate nothing and which Python never calls: no reference counting and no wrappers.
 part: Any = numba.njit(  # type: ignore[call-overload]

@@ -12,12 +12,12 @@ cache, and the splits stream past in order, once for each block of rows.
 
 import numpy as np
 
-from embedforest.jit import kernel
+from embedforest.jit import LINE_BYTES, kernel
 from embedforest.trees.leaves import fixed_point
 from embedforest.trees.native import Scorer, bind
 from embedforest.trees.nodes import Nodes
 from embedforest.trees.tiles import STRIP_BYTES, fill_tile, plan_tile
-from embedforest.trees.vectors import BIAS, GROUP, LANES, LINE_BYTES, STRIDE, add_leaves, sweep_block, sweep_lanes
+from embedforest.trees.vectors import BIAS, GROUP, LANES, STRIDE, add_leaves, sweep_block, sweep_lanes
 
 MAX_LEAVES = 256
 _SPLIT = np.dtype({"names": ["offset", "cut", "label", "right"], "formats": ["u4", "u1", "u1", "u1"], "itemsize": 8})

@@ -15,18 +15,17 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint8, uint64
 
+from embedforest.jit import LINE_BYTES, prefetch
 from embedforest.trees.keys import key_of, round_down, threshold_keys
 from embedforest.trees.native import part
 from embedforest.trees.nodes import MISSING_RIGHT, ZERO, ZERO_IS_MISSING, Nodes
 from embedforest.trees.vectors import (
     BIAS,
     LANES,
-    LINE_BYTES,
     STRIDE,
     WINDOW,
     count_cuts,
     count_window,
-    prefetch,
     transpose,
 )
 

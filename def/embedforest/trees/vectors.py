@@ -10,9 +10,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from embedforest.trees.native import intrinsic
+from embedforest.jit import emit_prefetch, intrinsic
 
-LINE_BYTES = 64
 GROUP = 4  # trees swept together
 STRIDE = 128  # rows in a block, and so bytes from one slot of the tile to the next
 LANES = 32  # a block is worked in multiples of this many rows
@@ -59,22 +58,6 @@ class _Vectors:
             limit = vector.type([bound] * vector.type.count)
             vector = self.builder.select(self.builder.icmp_signed(comparison, vector, limit), vector, limit)
         return self.builder.trunc(vector, ir.VectorType(_BYTE, vector.type.count))
-
-    def prefetch(self, pointer: ir.Value) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(function, [self.builder.bitcast(pointer, _BYTE.as_pointer()), _INT(0), _INT(3), _INT(1)])
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start loading an element. It may lie outside the array."""
-
-    def emit(*call: Any) -> None:
-        vectors = _Vectors(*call)
-        vectors.prefetch(vectors.at(*vectors.arguments))
-
-    return types.void(array, offset), emit
 
 
 @intrinsic
@@ -159,8 +142,8 @@ def _sweeper(lanes: int, together: int) -> Any:
                 with cgutils.for_range(builder, end, first) as loop:
                     step = builder.mul(loop.index, _LONG(GROUP))
                     if lead == 0:
-                        vectors.prefetch(vectors.at(values, step))
-                        vectors.prefetch(vectors.at(splits, step, _SPLITS_AHEAD))
+                        emit_prefetch(vectors.builder, vectors.at(values, step))
+                        emit_prefetch(vectors.builder, vectors.at(splits, step, _SPLITS_AHEAD))
                     for tree, label in held.items():
                         split = builder.bitcast(vectors.at(splits, step, tree), _BYTE.as_pointer())
                         slot = builder.zext(vectors.load(split, _INT), _LONG)

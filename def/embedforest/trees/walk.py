@@ -14,12 +14,11 @@ address waits on a cache miss holds up the loads behind it.
 import numpy as np
 from numba import uint64
 
-from embedforest.jit import kernel
+from embedforest.jit import LINE_BYTES, kernel, prefetch
 from embedforest.trees.keys import key_of, threshold_keys
 from embedforest.trees.leaves import fixed_point
 from embedforest.trees.native import Scorer, bind
 from embedforest.trees.nodes import N_RULES, Nodes
-from embedforest.trees.vectors import LINE_BYTES, prefetch
 
 CURSORS = 128  # few enough that the nodes they prefetch stay in L1
 LATER_STEPS = 3  # between looks for finished cursors

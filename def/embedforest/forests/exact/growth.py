@@ -17,8 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
-from embedforest.jit import inner_loop, kernel
-from embedforest.trees.vectors import prefetch  # a hint, so a stale copy in the kernel cache changes no result
+from embedforest.jit import inner_loop, kernel, prefetch
 
 # These two are scikit-learn's, so that the trees are too.
 SAME_VALUE = np.float32(1e-7)  # no cut falls between values this close

@@ -63,7 +63,7 @@ def _outcomes(target: Target, truth: Truth, output: int) -> np.ndarray:
     return np.column_stack([truth.weights, truth.weights * outcome]).astype(np.float32)
 
 
-def _saved_or(url: str | None, gang: Gang, grow: Callable[[], Nodes]) -> Nodes:
+def _saved_or(url: str, gang: Gang, grow: Callable[[], Nodes]) -> Nodes:
     if url and gang.gather(not gang.rank and storage.exists(url))[0]:
         return Nodes.from_arrays(storage.read_arrays(url))
     nodes = grow()
@@ -72,12 +72,10 @@ def _saved_or(url: str | None, gang: Gang, grow: Callable[[], Nodes]) -> Nodes:
     return nodes
 
 
-def grow_trees(
-    job: ForestJob, settings: spec.RandomForest, n_trees: int, gang: Gang, checkpoints: str | None = None
-) -> Iterator[tuple[int, Nodes]]:
+def grow_trees(job: ForestJob, settings: spec.RandomForest, n_trees: int, gang: Gang) -> Iterator[tuple[int, Nodes]]:
     """An output and the next few of its `n_trees` trees, uncalibrated and each with an output of its own.
 
-    They are kept in the folder `checkpoints`, where a later attempt finds them.
+    They are kept beside the job's checkpoint, where a later attempt finds them.
     """
     sizes, threads = zip(*gang.gather((len(job.train), gang.threads)), strict=True)
     first, n_rows, n_outputs = sum(sizes[: gang.rank]), sum(sizes), job.target.n_outputs
@@ -96,16 +94,14 @@ def grow_trees(
         for output in range(n_outputs):
             outcomes, done = _outcomes(job.target, job.train.truth, output), 0
             while len(keys := tree_keys[done : done + max(together, min(threads)), output]):
-                url = checkpoints and f"{checkpoints}/{output}-{done}.npz"
+                url = job.checkpoint and f"{job.checkpoint}-{output}-{done}"
                 nodes = _saved_or(url, gang, partial(grow, outcomes, keys))
                 done += len(nodes.output)
                 gang.report(job.name, (output * n_trees + done) * n_rows, tree_keys.size * n_rows)
                 yield output, nodes
 
 
-def fit_random_forest(
-    job: ForestJob, settings: spec.RandomForest, gang: Gang, checkpoints: str | None = None
-) -> Fitted:
+def fit_random_forest(job: ForestJob, settings: spec.RandomForest, gang: Gang) -> Fitted:
     """The same forest on every worker. Like boosted trees, its trees come in rounds of one for each output."""
     target, n_outputs = job.target, job.target.n_outputs
     n_trees = _trees_each(settings, n_outputs)
@@ -113,7 +109,7 @@ def fit_random_forest(
     truth, offset = job.valid.truth.take(slice(len(valid))), job.valid.offset[: len(valid)]
     grown: list[Nodes] = []
     means, at = np.empty((n_trees, len(valid), n_outputs), np.float32), 0
-    for output, nodes in grow_trees(job, settings, n_trees, gang, checkpoints):
+    for output, nodes in grow_trees(job, settings, n_trees, gang):
         means[at : at + len(nodes.output), :, output] = Forest(nodes).predict_codes(valid).T
         at = (at + len(nodes.output)) % n_trees
         grown.append(replace(nodes, output=np.full_like(nodes.output, output), base=np.zeros(n_outputs)))

@@ -110,7 +110,7 @@ class Grower:
         histograms = np.empty((*grids.shape, BINS, STATS), np.float32)
         self._threaded(nodes.tally[:, COUNT], lambda s: count_rows(*shared, nodes.span[s], grids[s], histograms[s]))
         if self.gang.size > 1:
-            histograms = np.add.reduce(self.gang.gather(histograms))
+            histograms = self.gang.add(histograms)
         chosen, children = np.empty((size, 2), np.int64), np.zeros((size, BRANCHES, STATS))
         min_leaf = self.settings.min_leaf
         self._threaded(np.ones(size), lambda s: choose_splits(histograms[s], min_leaf, chosen[s], children[s]))

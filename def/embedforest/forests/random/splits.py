@@ -11,8 +11,7 @@ import numpy as np
 from numba import uint64
 
 from embedforest.forests.random.candidates import CUTS, GRIDS, MISSING_BIN
-from embedforest.jit import inner_loop, kernel
-from embedforest.trees.vectors import LINE_BYTES, prefetch  # a hint, so a stale copy in the cache changes no result
+from embedforest.jit import LINE_BYTES, inner_loop, kernel, prefetch
 
 COUNT, WEIGHT, SUM = range(STATS := 3)
 LEFT, RIGHT, ABSENT = range(BRANCHES := 3)

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 from numpy.polynomial import Chebyshev, Polynomial
 
-from embedforest.trees.native import intrinsic
+from embedforest.jit import intrinsic
 
 # 2^x is clamped to 2^±MAX_POWER, which is past the precision of a share and keeps products of shares normal.
 MAX_POWER = {32: 36.0, 64: 120.0}

@@ -1,0 +1,44 @@
+"""The one place that tells the boosting libraries from the random engine."""
+
+from typing import Any
+
+import numpy as np
+
+from embedforest import spec
+from embedforest.forests.boosting import Footprint, ForestJob, default_shape, engine_module, fit_forest
+from embedforest.forests.random.engine import fit_random_forest, random_footprint
+from embedforest.gang import Gang
+from embedforest.trees import Forest
+
+PLAIN, STACK = "plain", "stack"
+
+
+def check_settings(settings: spec.Forest) -> None:
+    """Those in the libraries' own words, which the pipeline's types can't check."""
+    for engine in settings.engine:
+        if engine != "random" and (params := getattr(settings, engine)):
+            engine_module(engine).check_params(params)
+
+
+def tree_sets(settings: spec.Forest, engine: str, plain_columns: int) -> list[str]:
+    """In the paper's recipe the plain trees are only the ablation, which one engine gives."""
+    if not plain_columns:
+        return [STACK]
+    if engine == "random" and not settings.random.embeddings:
+        return [PLAIN]
+    return [PLAIN, STACK] if settings.rows == "held_out" or engine == settings.engine[0] else [STACK]
+
+
+def footprint(settings: spec.Forest, engine: str, rows: int, levels: np.ndarray, n_outputs: int) -> Footprint:
+    if engine == "random":
+        return random_footprint(settings.random, rows, len(levels), n_outputs)
+    return engine_module(engine).footprint(getattr(settings, engine), default_shape(rows, len(levels), True), levels)
+
+
+def grow_forest(settings: spec.Forest, job: ForestJob, gang: Gang) -> tuple[Forest, dict[str, Any]]:
+    """The trees, and what the stage's manifest keeps about them."""
+    if job.engine == "random":
+        forest, curve, offset_weight = fit_random_forest(job, settings.random, gang)
+        return forest, {"curves": curve, "offset_weights": offset_weight}
+    forest, curve = fit_forest(job, gang)
+    return forest, {"curves": curve}
