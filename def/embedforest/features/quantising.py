@@ -12,9 +12,11 @@ def quantile_cuts(sample: np.ndarray) -> np.ndarray:
     """For each column, 255 ascending cuts padded with infinity. A value's code is the number of cuts below it."""
     cuts = np.full((sample.shape[1], LEVELS), np.inf, np.float32)
     largest = np.finfo(np.float32).max
-    for column, values in zip(cuts, sample.T, strict=True):
-        values = np.sort(values[~np.isnan(values)].clip(-largest, largest))
-        distinct = np.unique(values)
+    by_column = np.ascontiguousarray(sample.T).clip(-largest, largest)
+    by_column.sort()
+    for column, values in zip(cuts, by_column, strict=True):
+        values = values[~np.isnan(values)]
+        distinct = np.append(values[:1], values[1:][values[1:] != values[:-1]])
         below = np.arange(len(distinct) - 1)
         if len(distinct) > LEVELS:
             # Half of the cuts are quantiles of the rows and half of the distinct values, so that a column that is
@@ -22,7 +24,7 @@ def quantile_cuts(sample: np.ndarray) -> np.ndarray:
             shares = np.arange(1, LEVELS // 2 + 1) / (LEVELS // 2 + 1)
             by_rows = np.searchsorted(distinct, values[(shares * len(values)).astype(int)])
             by_values = (shares - shares[0] / 2) * len(distinct)
-            below = np.intersect1d(below, np.concatenate([by_rows, by_values.astype(int)]))
+            below = np.setdiff1d(np.concatenate([by_rows, by_values.astype(int)]), len(distinct) - 1)
         middle = distinct[below] / 2 + distinct[below + 1] / 2
         column[: len(below)] = np.where(middle < distinct[below + 1], middle, distinct[below])
     return cuts
