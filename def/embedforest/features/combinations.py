@@ -60,7 +60,8 @@ def select_families(
 
 def _repeating_columns(numbers: np.ndarray) -> list[int]:
     """Numbers such as prices and hours, whose exact values come up again and again."""
-    repeating = (j for j in range(numbers.shape[1]) if len(np.unique(numbers[:, j])) < len(numbers) / MIN_REPEATS)
+    distinct = (len(np.unique(column, return_counts=True)[0]) for column in numbers.T)  # sorting beats NumPy's hashing
+    repeating = (j for j, count in enumerate(distinct) if count < len(numbers) / MIN_REPEATS)
     return list(islice(repeating, MAX_SINGLES))
 
 

@@ -8,6 +8,8 @@ rows use it. Leaving out only the row itself would not do, since a forest learns
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedforest.features.text import mix
 
@@ -54,6 +56,11 @@ def uniform(hashes: np.ndarray, salt: int) -> np.ndarray:
     return (mix(np.ascontiguousarray(hashes), np.uint64(salt)) >> np.uint64(11)) / 2.0**53
 
 
+def is_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`np.isin`, which on 64-bit hashes is ten times slower."""
+    return pc.is_in(pa.array(hashes), pa.array(known)).to_numpy(zero_copy_only=False)
+
+
 def time_buckets(times: np.ndarray, delay: float) -> Slots:
     edges = np.unique(np.quantile(times, np.arange(1, TIME_BUCKETS) / TIME_BUCKETS, method="lower"))
     return Slots(edges=tuple(edges[edges > times.min()].tolist()), delay=delay)
@@ -69,7 +76,7 @@ def folds_like_validation(train: np.ndarray, valid: np.ndarray) -> int | None:
     for column in range(train.shape[1]):
         values, counts = np.unique(train[:, column], return_counts=True)
         repeated = counts[counts > 1].sum() / len(train)
-        known = np.isin(valid[:, column], values).mean()
+        known = is_among(valid[:, column], values).mean()
         if len(values) >= 10 * FOLDS and known < repeated / 2 and repeated - known > max(widest, 0.25):
             best, widest = column, repeated - known
     return best

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from embedforest import storage
-from embedforest.features.slots import Slots, uniform
+from embedforest.features.slots import Slots, is_among, uniform
 from embedforest.operations.champion import History
 from embedforest.operations.window import Splits
 from embedforest.reporting.progress import Report
@@ -92,9 +92,9 @@ def rows_not_in(run: Run, prepared: Stage, seen: storage.Arrays, report: Report)
     test = parts_of(prepared, "test")
     parts = test + parts_of(prepared, "train", "valid")
     sampled, inputs, places = _hash_parts(run, prepared, float(seen["share"]), parts, report)
-    moved = seen["inputs"][~np.isin(seen["places"], np.concatenate(places))]
-    unseen = ~np.isin(np.concatenate(inputs[: len(test)]), moved)
-    unseen &= ~np.isin(np.concatenate(places[: len(test)]), seen["places"])
+    moved = seen["inputs"][~is_among(seen["places"], np.concatenate(places))]
+    unseen = ~is_among(np.concatenate(inputs[: len(test)]), moved)
+    unseen &= ~is_among(np.concatenate(places[: len(test)]), seen["places"])
     mask = np.concatenate(sampled[: len(test)])
     mask[mask] = unseen
     return _usable(run, test, np.split(mask, np.cumsum([part.rows for part in test])[:-1]))

@@ -15,7 +15,7 @@ from embedforest.features.combinations import select_families
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.quantising import LEVELS, quantile_cuts, quantise
 from embedforest.features.rows import Inputs
-from embedforest.features.slots import Slots, folds_like_validation, time_buckets
+from embedforest.features.slots import Slots, folds_like_validation, is_among, time_buckets
 from embedforest.features.text import tokenise
 from embedforest.reporting.progress import Report
 from embedforest.stages.count_keys import Counter, count_keys, counter_of
@@ -32,7 +32,7 @@ def _choose_slots(data: spec.Data, inputs: Inputs, train: Part, valid: Part) -> 
     if data.time is not None:
         return time_buckets(train.read(["time"])["time"].to_numpy(), data.label_delay.total_seconds())
     known, new = (read_shard(inputs, Slots(), part, numbers=False) for part in (train, valid))
-    if data.group is not None and np.isin(new.truth.groups, known.truth.groups).mean() < 0.5:
+    if data.group is not None and is_among(new.truth.groups, known.truth.groups).mean() < 0.5:
         return Slots(by_group=True)
     return Slots(field=folds_like_validation(known.whole, new.whole))
 
