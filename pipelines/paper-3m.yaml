@@ -18,7 +18,7 @@ network:
   epochs: 22
 forest:
   rows: all
-  engine: [xgboost, lightgbm]
+  engine: [lightgbm, xgboost]
   rounds: {xgboost: 1108, lightgbm: 678}
   xgboost: {max_depth: 7}
   lightgbm: {num_leaves: 128}

@@ -1,8 +1,6 @@
 """A run's folder: how stages commit to it, and resume after a failure."""
 
 import errno
-import hashlib
-import json
 import threading
 import time
 import uuid
@@ -15,6 +13,7 @@ from typing import Any
 from embedforest import __version__, storage
 from embedforest.errors import InputError, RunError
 from embedforest.gang import CHECKPOINT_SECONDS, Gang, OnPoint
+from embedforest.reporting.lineage import digest
 from embedforest.reporting.progress import Report, progress, say
 from embedforest.spec import Pipeline
 from embedforest.stages.executor import Executor, Job, Result, open_executor
@@ -125,8 +124,7 @@ class Run:
         a new id each time, so a stage that is done again outdates those after it.
         """
         keyed = [each.manifest["id"] if isinstance(each, Stage) else each for each in inputs]
-        key = hashlib.sha256(json.dumps([__version__, keyed], sort_keys=True, default=str).encode()).hexdigest()[:16]
-        folder = f"{self.out}/work/{name}-{key}"
+        folder = f"{self.out}/work/{name}-{digest([__version__, keyed])}"
         if storage.exists(f"{folder}/manifest.json"):
             say(f"{name}: reused from an earlier run")
         else:
