@@ -103,6 +103,10 @@ def commands(folder: Path, rows: int) -> Iterator[Timing]:
     yield "train, finished", partial(run, folder, "train", "pipeline.yaml", "--out", "run")
     for kind in ("parquet", *TEXT_FORMATS):
         yield f"predict {kind}", partial(run, folder, "predict", "run/model", f"log.{kind}", "--out", "scores.parquet")
+    explain = ["predict", "run/model", "log.parquet", "--explain", "--out", "scores.parquet"]
+    yield "predict --explain", partial(run, folder, *explain)
+    yield "inspect", partial(run, folder, "inspect", "run/model")
+    yield "inspect --dump", partial(run, folder, "inspect", "run/model", "--dump")
     yield "benchmark", partial(run, folder, "benchmark", "run/model", "log.parquet")
     yield "compare", partial(run, folder, "compare", "run")
     with (folder / "log.jsonl").open("rb") as lines:
@@ -120,6 +124,8 @@ def calls(folder: Path) -> Iterator[Timing]:
     for name, each in {"Arrow": table, "pandas": frame, "Polars": pl.from_arrow(table)}.items():
         yield f"predict() {name}", partial(model.predict, each)
     yield "predict_one() x 1,000", lambda: list(map(model.predict_one, rows))
+    model.explain(table[:10])
+    yield "explain() x 1,000", partial(model.explain, table[:1_000])
     booster = lightgbm.train({"verbose": -1}, lightgbm.Dataset(numbers[:30_000], frame.bought[:30_000]))
     forest = embedforest.Forest.from_lightgbm(booster)
     forest.predict(numbers[:1_000])

@@ -5,7 +5,6 @@ python benchmarks/scale_workers.py FOLDER
 
 import argparse
 import time
-from collections import defaultdict
 from pathlib import Path
 
 from scale_common import PAPER_SHAPE, S3, LocalCluster, generated
@@ -21,24 +20,24 @@ TARGET = 1.6
 WORK = ["network.epochs=2", "network.batch_size=8192", "network.patience=99", "forest.rounds=40", "forest.patience=99"]
 
 
-def seconds_with(workers, folder, rows):
-    """Each stage's, and each training's from its first validation to its last, which leaves the start-up out."""
-    times = defaultdict(list)
-    with LocalCluster(folder, [0] + [1] * workers):
-        settings = [*PAPER_SHAPE, *WORK, f"network.workers={workers}", f"forest.workers={workers}"]
-        pipeline, files, inputs = check_pipeline(load_pipeline(generated(f"{S3}/log-{rows}", rows, 300), settings))
-        with open_run(pipeline, f"{S3}/{time.time_ns()}") as run:
-            run.on_point = lambda curve, *_: times[f"{curve}, training alone"].append(time.monotonic())
-            train_stages(run, begin(run, inputs, files))
-    return run.seconds | {name: each[-1] - each[0] for name, each in times.items()}
+def seconds_with(workers, rows):
+    """Each stage's, and each set of trees' without Ray Train's start-up."""
+    settings = [*PAPER_SHAPE, *WORK, f"network.workers={workers}", f"forest.workers={workers}"]
+    pipeline, files, inputs = check_pipeline(load_pipeline(generated(f"{S3}/log-{rows}", rows, 300), settings))
+    with open_run(pipeline, f"{S3}/{time.time_ns()}") as run:
+        forest = train_stages(run, begin(run, inputs, files)).forests["lightgbm"]
+    return run.seconds | {f"{name} trees": each for name, each in forest.manifest["growing_seconds"].items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, default=600_000)
     given = parser.parse_args()
-    two, one = (seconds_with(workers, given.folder, given.rows) for workers in (2, 1))
+    with LocalCluster(given.folder, (0, 1)) as cluster:
+        one = seconds_with(1, given.rows)
+        cluster.add_node()
+        two = seconds_with(2, given.rows)
     rows = [{"": name, "one": one[name], "two": two[name], "ratio": one[name] / two[name]} for name in one]
     print_table(rows, f"Seconds for {given.rows:,} rows. The target is {TARGET} in long stages.")
 

@@ -142,7 +142,7 @@ class _Booster:
             "num_threads": gang.threads,
             "verbosity": -1,
             "time_out": 10,
-            "enable_bundle": False,
+            "enable_bundle": bool(job.one_hots),
             "is_enable_sparse": False,
             **({} if "force_row_wise" in job.params else {"force_col_wise": True}),
             **_by_main_name(job.params),
