@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from scipy.special import logit
 
 import embedforest
 from embedforest.forests.boosting import CodePart, CodeRows, ForestJob
+from embedforest.forests.engines import STACK
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.engine import TREES, grow_trees
 from embedforest.gang import Gang
@@ -18,6 +20,8 @@ from embedforest.spec import RandomForest
 from embedforest.stages.parts import matrix_of, parts_of, truth_of
 from embedforest.stages.prepare import target_of
 from embedforest.stages.run import Stage
+from embedforest.stages.scoring import stack_codes
+from embedforest.stages.trained import Assembler, Source, Trained
 from embedforest.tasks.metrics import loss
 from embedforest.trees import Forest
 
@@ -51,11 +55,14 @@ def stage_of(run: Path, name: str) -> Stage:
 
 
 def rows_of(run: Path, split: str, stacked: bool) -> CodeRows:
-    kinds = ("fit", "held_out") if split == "train" and not stacked else (split,)
-    tables = [part.read() for part in parts_of(stage_of(run, "embed" if stacked else "featurise"), *kinds)]
-    codes = np.concatenate([matrix_of(table, "codes", np.uint8) for table in tables])
-    offset = np.concatenate([matrix_of(table, "offset" if stacked else "linear", np.float32) for table in tables])
-    return CodeRows([CodePart(len(codes), lambda: codes)], truth_of(*tables), offset)
+    kinds = [split] if split != "train" else ["held_out"] if stacked else ["fit", "held_out"]
+    stages = [stage_of(run, name) for name in ("prepare", "features", "featurise", "network", "embed")]
+    table = pa.concat_tables(part.read() for part in parts_of(stages[2], *kinds))
+    codes, offset = matrix_of(table, "codes", np.uint8), matrix_of(table, "linear", np.float32)
+    if stacked:
+        trained = Trained(*stages, {"random": stage_of(run, "random")})
+        codes = stack_codes(Assembler(trained, servable=False).model({Source(STACK, "random"): 1}), table)
+    return CodeRows([CodePart(len(codes), lambda: codes)], truth_of(table), offset)
 
 
 def losses(run: Path, variant: Variant, seed: int) -> Iterator[float]:
