@@ -1,6 +1,6 @@
 """The paper's figure 3: each model of a finished run, timed by thread count.
 
-python benchmarks/paper_threads.py PIPELINE OUT [--set SETTING ...]    # as it was trained, so that every stage is reused
+python benchmarks/paper_threads.py PIPELINE OUT [--set SETTING ...]    # as it was trained, to reuse every stage
 """
 
 import argparse

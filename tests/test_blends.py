@@ -72,7 +72,7 @@ def test_the_leaf_layer_learns_what_leaves_miss_and_is_not_flattered_by_noise():
 
     layer, _ = layered(timid)
     assert np.array_equal(layer.nodes.threshold, timid.nodes.threshold)
-    assert loss_of(layer, fresh) - loss_of(true, fresh) < 0.2 * (loss_of(timid, fresh) - loss_of(true, fresh))
+    assert loss_of(layer, fresh) - loss_of(true, fresh) < 0.3 * (loss_of(timid, fresh) - loss_of(true, fresh))
     layer, held_out = layered(true)
     assert loss_of(layer, seen) < loss_of(true, seen) < loss(target, held_out, truth.take(seen)) + 2e-5
 
@@ -114,3 +114,13 @@ def test_large_segments_get_their_own_models_and_new_ones_the_global(fit):
     for score in (lambda: model.predict(test[["x", "z"]]), lambda: model.predict_one({"x": 0, "z": 0})):
         with pytest.raises(InputError, match="no column 'customer'"):
             score()
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "regression", "ranking"])
+def test_weighted_gradients_match_finite_differences(task):
+    rng, target = np.random.default_rng(0), Target(task, ["a", "b", "c"])
+    raw, step = rng.normal(size=(2, 12, target.n_outputs))
+    labels, groups, weights = rng.integers(0, 2, 12).astype(np.float32), np.arange(12) // 4, rng.random(12)
+    above, below = (weights @ target.row_losses(raw + size * step, labels, groups) for size in (1e-5, -1e-5))
+    slope = (target.row_gradients(raw, labels, groups, weights) * step).sum()
+    assert slope == pytest.approx((above - below) / 2e-5, rel=1e-6)

@@ -73,7 +73,7 @@ def test_an_id_is_hashed_as_its_plain_spelling(value):
 
 
 def test_ids_that_only_look_alike_stay_apart():
-    values = ["7", "007", "7.5", "7.50", "7.", "70", "7e1", "7.01", "-7", "7 7", "77", "7.0.0", ""]
+    values = ["7", "007", "7.5", "7.50", ".7", "70", "7e1", "7.01", "-7", "7 7", "77", "7.0.0", ""]
     assert len(set(tokens_of(values, 0, 0).whole[:, 0])) == len(values)
 
 

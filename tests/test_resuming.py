@@ -1,6 +1,7 @@
 """Locks, retries, checkpoints, the shuffle and memory budgets, without Ray. `soak/` kills real workers."""
 
 import errno
+import signal
 import threading
 import time
 from dataclasses import replace
@@ -53,7 +54,9 @@ def test_a_stalled_holder_is_replaced_and_then_cannot_commit(bucket, monkeypatch
             stalled.confirm()
 
 
-def test_a_lease_that_cannot_be_renewed_ends_a_run_that_hangs(bucket, monkeypatch):
+def test_a_lease_that_cannot_be_renewed_ends_a_run_that_hangs(bucket, monkeypatch, request):
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a shell starts a background job
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(lock, "OUTAGE_SECONDS", 0.3)
     monkeypatch.setattr(lock.Lease, "keep", lambda *_: None)

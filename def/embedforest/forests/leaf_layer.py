@@ -78,8 +78,9 @@ def fit_leaf_layer(
     for rows in map(slice, [0, *ends[:-1]], ends):
         reached = _leaves(nodes.start[:-1], nodes.feature, nodes.threshold, nodes.missing, nodes.left, codes[rows])
         _add_scores(reached, nodes.output, moves, scores[rows])
-        gradients = [target.row_gradients(each, truth.labels[rows], group[rows]) for each in _by_rate(scores[rows])]
-        _learn(reached, nodes.output, np.stack(gradients, 2) * weights[rows, None, None], rates, squares, moves)
+        batch = truth.labels[rows], group[rows], weights[rows]
+        gradients = [target.row_gradients(each, *batch) for each in _by_rate(scores[rows])]
+        _learn(reached, nodes.output, np.stack(gradients, 2), rates, squares, moves)
     best = np.argmin([training_losses(target, each, truth)[0].sum() for each in _by_rate(scores)])
     layered = Forest(replace(nodes, value=nodes.value + moves[:, best]))
     unread = slice(ends[-1], None)

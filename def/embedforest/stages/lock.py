@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import signal
 import threading
 import time
 import uuid
@@ -111,24 +112,41 @@ def locked(folder: str) -> Iterator[Lock]:
 
 
 @contextmanager
+def _watched(lease: Lease) -> Iterator[None]:
+    """Interrupts the main thread when the lease is lost, since storage that hangs would keep it waiting.
+
+    The signal is not SIGINT, which a job started in the background ignores.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(BEAT_SECONDS):
+            if lease.loss():
+                return _thread.interrupt_main(signal.SIGUSR2)
+
+    handler = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        raise lease.loss() or interrupt from None
+    finally:
+        ended.set()
+        signal.signal(signal.SIGUSR2, handler or signal.SIG_DFL)
+
+
+@contextmanager
 def _leased(folder: str) -> Iterator[Lease]:
     lease, ended = Lease(folder), threading.Event()
     lease.acquire()
-
-    def watch() -> None:
-        """Storage that hangs would keep the holder waiting in one request after another."""
-        while not ended.wait(BEAT_SECONDS):
-            if lease.loss():
-                return _thread.interrupt_main()
-
     keeper = threading.Thread(target=lease.keep, args=[ended], daemon=True)
     keeper.start()
-    if threading.current_thread() is threading.main_thread():
-        threading.Thread(target=watch, daemon=True).start()
     try:
-        yield lease
-    except KeyboardInterrupt as interrupt:
-        raise lease.loss() or interrupt from None
+        with _watched(lease):
+            yield lease
     finally:
         ended.set()
         keeper.join(BEAT_SECONDS)

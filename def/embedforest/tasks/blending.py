@@ -82,8 +82,8 @@ def _calibration(target: Target, raw: np.ndarray, truth: Truth) -> np.ndarray:
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         moved = point[0] * raw + point[1]
-        errors = target.row_gradients(moved, truth.labels, truth.groups)
-        gradient = [share @ (errors * raw).sum(axis=1), share @ errors.sum(axis=1)]
+        errors = target.row_gradients(moved, truth.labels, truth.groups, share)
+        gradient = [(errors * raw).sum(), errors.sum()]
         return float(share @ target.row_losses(moved, truth.labels, truth.groups)), np.array(gradient)
 
     return minimize(objective, [1.0, 0.0], jac=True, bounds=[(0.25, 4), (None, None)], tol=1e-8).x

@@ -69,12 +69,15 @@ class Target:
         errors = raw[:, 0] - labels
         return (within_groups(errors, group_numbers(groups)) if self.task == "ranking" else errors) ** 2
 
-    def row_gradients(self, raw: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """The derivative of the summed `row_losses` by each raw score."""
+    def row_gradients(self, raw: np.ndarray, labels: np.ndarray, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The derivative of `weights @ row_losses` by each raw score."""
         if self.task in ("binary", "multiclass"):
-            return self.predictions(raw).reshape(raw.shape) - self.outcomes(labels)
+            return weights[:, None] * (self.predictions(raw).reshape(raw.shape) - self.outcomes(labels))
         errors = raw[:, 0] - labels
-        return 2 * (within_groups(errors, group_numbers(groups)) if self.task == "ranking" else errors)[:, None]
+        if self.task == "ranking":
+            group = group_numbers(groups)
+            return 2 * within_groups(weights * within_groups(errors, group), group)[:, None]
+        return 2 * (weights * errors)[:, None]
 
 
 def within_groups(errors: np.ndarray, group: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from embedforest.tasks.metrics import Truth
-from embedforest.tasks.target import Target, group_numbers, within_groups
+from embedforest.tasks.target import Target
 
 # Deviations of the priors, which hold a fit on a handful of rows near the offset alone.
 SLOPE_SPREAD, OFFSET_SPREAD, BIAS_SPREAD = 10.0, 1.0, 1.0
@@ -29,18 +29,13 @@ def calibrate(target: Target, means: np.ndarray, offset: np.ndarray, truth: Trut
     inputs = np.array([means, offset], np.float64)
     centres = inputs.mean(axis=1)
     inputs -= centres[:, None]
-    weights, outcomes, group = truth.weights / total, target.outcomes(truth.labels), group_numbers(truth.groups)
+    weights = truth.weights / total
     start = np.array([0.0, 1.0, *centres[1]])
     precision = np.array([SLOPE_SPREAD, OFFSET_SPREAD, *[BIAS_SPREAD] * n_outputs]) ** -2 / len(weights)
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         raw = np.tensordot(point[:2], inputs, 1) + point[2:]
-        if target.task == "ranking":
-            errors = 2 * within_groups(weights * within_groups((raw - outcomes)[:, 0], group), group)[:, None]
-        elif target.task == "regression":
-            errors = 2 * weights[:, None] * (raw - outcomes)
-        else:
-            errors = weights[:, None] * (target.predictions(raw).reshape(raw.shape) - outcomes)
+        errors = target.row_gradients(raw, truth.labels, truth.groups, weights)
         loss, pull = weights @ target.row_losses(raw, truth.labels, truth.groups), precision * (point - start)
         gradient = np.concatenate([np.tensordot(inputs, errors, 2), errors.sum(axis=0)])
         return float(loss + pull @ (point - start) / 2), gradient + pull
