@@ -272,3 +272,12 @@ def test_a_tiny_log_of_one_column_trains(fit, kind):
     report, model = fit(pa.table({"x": np.arange(24) % 4, "y": np.arange(24) % 2}), {kind: ["x"]}, overrides=BOTH)
     assert sum(report["rows"].values()) == 24
     assert 0 < model.predict_one({"x": None}) < 1
+
+
+@pytest.mark.parametrize("kind", [pa.timestamp("ms"), pa.timestamp("ms", "Asia/Tokyo"), pa.date32()])
+def test_a_time_past_the_year_9999_trains(fit, kind):
+    forever = np.arange(400) % 2
+    days = pa.array(np.where(forever, 5_000_000, 19_000 + np.arange(400) % 7), pa.int32()).cast(pa.date32())
+    table = {"until": days.cast(kind), "y": forever}
+    _, model = fit(table, {"numeric": ["until"], "timestamp": ["until"]})
+    assert np.array_equal(model.predict(pa.table(table)) > 0.5, forever)

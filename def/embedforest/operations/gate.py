@@ -8,7 +8,7 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from embedforest import spec
-from embedforest.serving.latency import SINGLE_ROWS, each_call_us
+from embedforest.serving.latency import each_call_us, single_rows
 from embedforest.serving.model import Model
 from embedforest.tasks import metrics
 from embedforest.tasks.calibration import miscalibration
@@ -46,7 +46,7 @@ def in_units_of(target: Target, own: Target, raw: np.ndarray) -> np.ndarray:
 
 def one_row_latencies(models: Mapping[str, Model], sample: pa.Table) -> dict[str, float]:
     """Each model's median µs in its best round. They take turns, so that a busy moment doesn't favour either."""
-    rows = sample.slice(0, SINGLE_ROWS).to_pylist()
+    rows = single_rows(sample)
     with threadpool_limits(1):
         rounds = [[np.median(each_call_us(m.predict_one, rows)) for m in models.values()] for _ in range(TIMING_ROUNDS)]
     return dict(zip(models, np.min(rounds, axis=0).tolist(), strict=True))

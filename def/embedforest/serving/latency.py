@@ -6,11 +6,23 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedforest.serving.model import BLOCK_ROWS, Model, Scorer
+from embedforest.tables.columns import as_numbers, is_time
 
 SINGLE_ROWS = 500
 REPEATS = 3
+DATETIME_SECONDS = 6e10  # either side of 1970, within the years that Python's datetime holds
+
+
+def single_rows(table: pa.Table) -> list[dict[str, Any]]:
+    """The first rows as Python values, to time `predict_one` on. A time too remote for Python becomes missing."""
+    columns = {name: table[name][:SINGLE_ROWS] for name in table.column_names}
+    for name, column in columns.items():
+        if is_time(column.type):
+            columns[name] = pc.if_else(np.abs(as_numbers(column, name)) < DATETIME_SECONDS, column, None)
+    return pa.table(columns).to_pylist()
 
 
 def each_call_us(function: Callable[[Any], object], arguments: Sequence[Any]) -> np.ndarray:
@@ -29,7 +41,7 @@ def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[s
 
     `forest_us` is the paper's T2, and `embedding_us` (T1) is all the rest, from Arrow columns to the stacking vector.
     """
-    single = each_call_us(scorer.predict_one, table.select(scorer.columns).slice(0, SINGLE_ROWS).to_pylist())
+    single = each_call_us(scorer.predict_one, single_rows(table.select(scorer.columns)))
     batch = each_call_us(lambda rows: scorer.predict(rows, threads=threads), [table] * REPEATS).min()
     latency = {
         "one_row_p50_us": float(np.median(single)),
