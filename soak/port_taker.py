@@ -21,9 +21,9 @@ def grow(marker, gang):
             held.append(socket.create_server((gang.host, params["local_listen_port"])))
         return params
 
-    codes = np.random.default_rng(gang.rank).integers(255, size=(2_000, 2), dtype=np.uint8)
+    codes = np.random.default_rng(gang.rank).integers(255, size=(2_000, 1), dtype=np.uint8)
     truth = Truth((codes[:, 0] > 99).astype(np.float32), np.ones(2_000, np.float32), np.arange(2_000))
     rows = CodeRows([CodePart(2_000, lambda: codes)], truth, np.zeros((2_000, 1), np.float32))
-    job = ForestJob("", "lightgbm", Target("binary", ["0", "1"]), rows, rows, np.full(2, 255), {}, 5, 5, 0)
+    job = ForestJob("", "lightgbm", Target("binary", ["0", "1"]), rows, rows, np.full(1, 255), {}, 5, 5, 0)
     with mock.patch.object(lightgbm_engine, "_network_params", choose_and_take):
         return fit_forest(job, gang)[0].n_trees
