@@ -15,6 +15,8 @@ network:
   numbers: embedded
   dot_products: false
   head: false
+  learning_rate: 0.0005  # the paper gives no rates; these did best on validation rows at 3.59M
+  embedding_rate: 0.15
   epochs: 30
   workers: 16
   gpu: true
