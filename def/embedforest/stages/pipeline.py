@@ -71,6 +71,7 @@ def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, A
         "classes": classes,
         "loss": LOSS_NAMES[checked.task],
         **{key: trained.prepared.manifest[key] for key in ("rows", "rows_without_label", "test_digests")},
+        "repeated_rows": trained.prepared.manifest.get("repeated_rows", 0),
         **results,
         "features": {**trained.prepared.manifest["inputs"], "counted": trained.features.manifest["counted"]},
         "seconds": dict(run.seconds),
@@ -92,6 +93,8 @@ def begin(run: Run, inputs: Inputs, files: Files) -> Stage:
     say("Rows: " + ", ".join(f"{count:,} {split}" for split, count in prepared.manifest["rows"].items()))
     if unlabelled := prepared.manifest["rows_without_label"]:
         say(f"Left out {unlabelled:,} rows without a label.")
+    if repeated := prepared.manifest.get("repeated_rows", 0):
+        say(f"{repeated:,} rows are copies of other rows. Copies stay in one split and one fold.")
     if run.pipeline.task == "binary" and not run.pipeline.data.impressions:
         say(f"Predictions are the probability that {run.pipeline.data.label} is {target_of(prepared).classes[1]}.")
     return prepared
