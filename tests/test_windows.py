@@ -153,5 +153,8 @@ def test_firings_follow_the_zone_and_missed_ones_count_once():
     assert next_firing("30 2 * * *", paris, utc(10, 27, 0, 30), utc(10, 27, 0, 40)) == utc(10, 28, 1, 30)
     assert next_firing("0 9 * * *", paris, utc(3, 1, 8), utc(3, 9, 12)) == utc(3, 9, 12)
     assert next_firing("0 9 * * *", paris, utc(3, 9, 12), utc(3, 9, 13)) == utc(3, 10, 8)
+    for start in (utc(10, 27, 1, 10), utc(10, 27, 1, 29, 59)):  # in the second 02:00 to 03:00 of the night
+        assert next_firing("30 2 * * *", paris, start, start) == utc(10, 28, 1, 30)
+    assert next_firing("*/20 * * * *", paris, utc(10, 27, 1, 10), utc(10, 27, 1, 10)) == utc(10, 27, 1, 20)
     with pytest.raises(InputError, match="not a cron expression"):
         next_firing("61 * * * *", paris, utc(1, 1), utc(1, 1))

@@ -21,12 +21,14 @@ NAP_SECONDS = 30.0  # sleeping doesn't count the time that a machine is suspende
 def next_firing(cron: str, zone: ZoneInfo, last: datetime, now: datetime) -> datetime:
     """The first firing after `last`. Any number that were missed by `now` count as one, which is due at once."""
     try:
-        due = next(CronSim(cron, last.astimezone(zone)))
+        # In the repeated hour of a clock change, the next time on the clock may be one that has already passed.
+        firings = (each.astimezone(UTC) for each in CronSim(cron, last.astimezone(zone)))
+        due = next(each for each in firings if each > last)
     except (CronSimError, StopIteration) as error:
         raise InputError(
             f"{cron!r} is not a cron expression such as '0 3 * * *': {str(error) or 'it never fires'}."
         ) from None
-    return max(due.astimezone(UTC), now)
+    return max(due, now)
 
 
 def _run_tick(arguments: Sequence[str]) -> int:
