@@ -85,7 +85,14 @@ def jobs_api(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            answer = answers.get(self.path.partition("?")[0])
+            self.reply(self.path.startswith("/api/packages/") or answers.get(self.path.partition("?")[0]))
+
+        def do_POST(self):
+            job = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            answers[f"/api/jobs/{job['submission_id']}"] = job | {"status": "FAILED", "driver_exit_code": 3}
+            self.reply(dict.fromkeys(("job_id", "submission_id"), job["submission_id"]))
+
+        def reply(self, answer):
             self.send_response(401 if self.headers["Authorization"] != "Bearer sesame" else 200 if answer else 404)
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
@@ -114,12 +121,23 @@ def test_submit_names_what_it_refuses(jobs_api, monkeypatch):
         submit(job, address)
 
 
-def test_a_known_job_id_is_followed_and_gives_its_exit_status(jobs_api, capsys):
+def test_a_known_job_id_is_followed_and_starts_no_other(jobs_api, capsys):
     address, answers = jobs_api
-    answers["/api/jobs/monday"] = {"status": "FAILED", "driver_exit_code": 3, "message": "It broke"}
+    answers["/api/jobs/monday"] = {"status": "SUCCEEDED"}
     answers["/api/jobs/monday/logs"] = {"logs": "one\ntwo\n"}
-    assert submit(Job(str(ROOT / "pipelines/search-clicks.yaml")), address, "monday") == 3
-    assert capsys.readouterr().out == "one\ntwo\n"
+    before = set(answers)
+    assert submit(Job(str(ROOT / "pipelines/search-clicks.yaml")), address, "monday") == 0
+    assert (capsys.readouterr().out, set(answers)) == ("one\ntwo\n", before)
+
+
+def test_a_failed_or_stopped_job_id_is_started_again(jobs_api, capsys):
+    (address, answers), job = jobs_api, Job(str(ROOT / "pipelines/search-clicks.yaml"))
+    answers["/api/jobs/monday"] = {"status": "STOPPED"}
+    assert submit(job, address, "monday") == 3  # the stand-in fails every job
+    assert submit(job, address, "monday", detach=True) == 0
+    assert capsys.readouterr().out == "monday-attempt-3\n"
+    second, third = (answers[f"/api/jobs/monday-attempt-{number}"] for number in (2, 3))
+    assert second["entrypoint"] == third["entrypoint"]  # one --out, so the finished stages are reused
 
 
 def test_a_shipment_holds_no_password_and_checks_the_node(tmp_path, monkeypatch):

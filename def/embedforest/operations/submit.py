@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -110,6 +111,15 @@ class JobsApi:
                 return job_id
             raise RunError(f"The cluster at {self.address} didn't take the job: {cause_of(error)}.") from None
 
+    def next_attempt(self, job_id: str) -> tuple[str, bool]:
+        """The id of the job's first attempt that hasn't failed or been stopped, and whether the cluster has it.
+
+        Ray takes each id once. Numbering the attempts lets two submitters agree on the next one.
+        """
+        attempts = (job_id if number == 1 else f"{job_id}-attempt-{number}" for number in count(1))
+        jobs = ((attempt, self.get(f"jobs/{attempt}")) for attempt in attempts)
+        return next((attempt, bool(job)) for attempt, job in jobs if job.get("status") not in ("FAILED", "STOPPED"))
+
     def follow(self, job_id: str) -> int:
         """Print the job's log as it grows, and return its exit status."""
         printed, answered = 0, time.monotonic()
@@ -152,7 +162,8 @@ def submit(job: Job, address: str, job_id: str | None = None, detach: bool = Fal
             f"The cluster at {api.address} can't read this machine's files, but {named}. Use s3:// URLs, or pass "
             "--shared-paths if every node mounts them."
         )
-    if job_id and api.get(f"jobs/{job_id}"):
+    job_id, known = api.next_attempt(job_id) if job_id else (None, False)
+    if job_id and known:
         say(f"Job {job_id} was submitted before, so no other is started.")
     else:
         arguments = ["retrain" if job.retrain else "train", PIPELINE_FILE, f"--out={out}"]
