@@ -148,9 +148,10 @@ def test_fuzzy_and_segment_models(model):
 
     mixed = SegmentMix.of(replace(model, averages={}), "customer", {"big": stumps(model, [0])})
     rows["customer"] = ["big", "new", None] * 100
-    explained = with_averages(mixed, model.featuriser.inputs.pack(pa.table(rows))).explain(rows)
+    packed = model.featuriser.inputs.pack(pa.table(rows))
+    explained = with_averages(mixed, packed, pa.array(rows["customer"])).explain(rows)
     check(explained, logit(mixed.predict(rows)))
-    assert explained.contributions[:, explained.columns.index("customer")].tolist() == [0.5, 0, 0] * 100
+    assert explained.contributions[:, -1] == pytest.approx(np.array([0.5, 0, 0] * 100) - 0.5 / 3)
     assert sum(line.startswith("segment=big tree=0") for line in dump_lines(mixed)) == 3
 
 
@@ -177,7 +178,32 @@ def test_a_term_of_two_columns_goes_to_the_one_that_moves_it(model):
     """The linear score learns `words` partly through its crosses with `chatter`, and `shop` with `size`."""
     linear = replace(model, forest=model.forest.head(0), linear_weight=1.0, head_weight=0.0)
     rows, _ = log(300, 1)
+    packed = model.featuriser.inputs.pack(pa.table(rows))
+    linear = with_averages(linear, packed)
     check(linear.explain(rows), logit(linear.predict(rows)))
+    for still, moving in (("chatter", "words"), ("words", "chatter")):
+        sample = rows | {still: rows[still][:1] * 300}
+        packed = model.featuriser.inputs.pack(pa.table(sample))
+        explained = with_averages(linear, packed).explain(sample)
+        credit = dict(zip(explained.columns, explained.contributions.T, strict=True))
+        assert Mixtures(StackColumns(linear), packed).terms[:, 0, -1].std() > 0.01  # the crosses of the two texts
+        assert np.abs(credit[still]).max() < 1e-6
+        assert credit[moving].std() > 0.01
+
+
+@pytest.mark.parametrize("engine", ["lightgbm", "xgboost"])
+def test_base_is_the_mean_score_of_served_rows_and_contributions_centre_on_it(fit, engine):
+    """Training rows are unlike served ones: their counts are of earlier rows only, and most negatives are dropped."""
+    rng, size = np.random.default_rng(0), 24_000
+    merchant, amount = rng.integers(150, size=size), rng.normal(size=size)
+    fraud = rng.random(size) < expit(-5 + 5 * (merchant < 4) + amount)
+    table = pa.table({"t": np.arange(size), "merchant": merchant, "amount": amount, "y": fraud})
+    features, overrides = {"category": ["merchant"], "numeric": ["amount"]}, [f"forest.engine={engine}"]
+    _, model = fit(table[:20_000], features, overrides=overrides, time="t", negative_rate=0.2)
+    explained = model.explain(table[20_000:])
+    assert explained.base.mean() == pytest.approx(explained.scores.mean(), abs=0.1)
+    assert np.abs(explained.contributions.mean(axis=0)).max() < 0.1
+    assert np.median(explained.contributions[merchant[20_000:] >= 4, 0]) < 0
 
 
 def test_gains_and_pairs_of_a_known_tree(model):

@@ -5,6 +5,7 @@
 | `links`, `term_links` | each source's share of a stack column, and of a group of the linear score's terms |
 | `embeddings`, `linear`, `head` | their means, or their mean parts, from which contributions are measured |
 | `shares` | (MIXTURES, input columns): how much of each mixture's spread is due to each column |
+| `contributions` | (outputs, input columns): each column's mean contribution, which explanations move into `base` |
 """
 
 from collections.abc import Callable
@@ -14,10 +15,15 @@ import numpy as np
 
 from embedforest.features.rows import Rows
 from embedforest.inspection.columns import HEAD, LINEAR, MIXTURES, NUMBERS, Links, StackColumns
+from embedforest.inspection.explanation import Explainer
+from embedforest.inspection.importance import forests_by_segment
 from embedforest.inspection.mixtures import Mixtures, block_rows, proportions
 from embedforest.serving.model import Model
+from embedforest.serving.segments import SegmentMix
+from embedforest.tables.columns import Column
 
 AVERAGED_BLOCKS = 4  # bounds the memory for models with many columns and classes
+MAX_NODE_VISITS, MIN_EXPLAINED_ROWS = 200_000_000, 128  # rows x nodes bounds the time for large forests
 
 
 def _shuffled(stack: StackColumns, rows: Rows, source: int) -> Rows:
@@ -40,7 +46,23 @@ def _measured_shares(stack: StackColumns, links: Links, rows: Rows, read: Callab
     return np.divide(moves, totals, out=links.even.copy(), where=totals > 0)
 
 
-def with_averages(model: Model, sample: Rows) -> Model:
+def _mean_contributions(model: Model, sample: Rows, segments: Column | None) -> np.ndarray:
+    """TreeSHAP measures from the trees' training rows, weighted as the trainer did. Served rows are unlike those:
+    their counting features see every training row, and no negative among them is dropped.
+    """
+    nodes = sum(len(forest.nodes.left) for forest in forests_by_segment(model).values())
+    rows = sample.take(slice(max(MAX_NODE_VISITS // max(nodes, 1), MIN_EXPLAINED_ROWS)))
+    explainer, size = Explainer(model), block_rows(model)
+    total = np.zeros((model.target.n_outputs, len(model.columns)))
+    for at in range(0, rows.size, size):
+        block, members = rows.take(slice(at, at + size)), []
+        if isinstance(model, SegmentMix) and segments is not None:
+            members = list(model.rows_by_name(segments.slice(at, block.size)))
+        total += explainer.block(block, members)[0].sum(axis=0)
+    return total / rows.size
+
+
+def with_averages(model: Model, sample: Rows, segments: Column | None = None) -> Model:
     """The model with its `averages`, from the first rows of a random sample. Each step reads those before it."""
     model, layer, size = replace(model, averages={}), model.embedding, block_rows(model)
     rows, averages, stack = sample.take(slice(AVERAGED_BLOCKS * size)), model.averages, StackColumns(model)
@@ -65,4 +87,5 @@ def with_averages(model: Model, sample: Rows) -> Model:
         even = over_rows(lambda block: block.numbers_to_inputs(np.ones_like(block.units[:, -1:])))
         spreads[NUMBERS] = even.mean(axis=(0, 1))
     averages["shares"] = proportions(spreads)
+    averages["contributions"] = _mean_contributions(model, sample, segments)
     return model

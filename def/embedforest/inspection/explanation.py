@@ -1,5 +1,6 @@
 """Each input column's contribution to each row's score."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import MISSING
+from embedforest.features.rows import Rows
 from embedforest.inspection.columns import StackColumns
 from embedforest.inspection.mixtures import Mixtures, block_rows
 from embedforest.inspection.tree_shap import TreeShap
@@ -26,7 +28,7 @@ class Explanation:
 
     columns: list[str]
     contributions: np.ndarray  # (rows, columns)
-    base: np.ndarray  # (rows): the score of an average row. It differs between rows only by rounding.
+    base: np.ndarray  # (rows): the mean score of the validation rows. It differs between rows only by rounding.
     scores: np.ndarray  # (rows)
 
     def to_arrow(self) -> pa.Table:
@@ -51,20 +53,20 @@ class Explainer:
         self.model, self.stack, self.trees = model, StackColumns(model), TreeShap(model.forest)
         self.own = {name: TreeShap(each) for name, each in model.own.items()} if isinstance(model, SegmentMix) else {}
 
-    def _block(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-        """Contributions (rows, outputs, columns) and raw scores."""
-        model, rows = self.model, self.model.featuriser.inputs.pack(table)
+    def block(self, rows: Rows, segments: Iterable[tuple[str, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        """Contributions (rows, outputs, columns) and raw scores. `segments` has each segment's row numbers."""
+        model = self.model
         (codes, offset), mixtures = model.stacking_vector(rows), Mixtures(self.stack, rows)
         scores, values = model.forest.predict_codes(codes) + offset, np.where(codes == MISSING, np.nan, codes)
         of_stack, sums = self.trees.values(values), model.linear_weight * mixtures.linear
         if model.head_weight:
             sums += model.head_weight * mixtures.head
         if isinstance(model, SegmentMix):
-            for name, members in model.segment_rows(table):
+            for name, members in segments:
                 scores[members] += model.own[name].predict_codes(codes[members])
                 of_stack[members] += self.own[name].values(values[members])
                 sums[members, :, model.columns.index(model.segment_column)] += self.own[name].expected
-        return sums + mixtures.to_inputs(of_stack), scores
+        return sums + mixtures.to_inputs(of_stack) - model.averages.get("contributions", 0.0), scores
 
     def explain(self, rows: Any, threads: int) -> Explanation:
         if threads < 1:
@@ -75,7 +77,9 @@ class Explainer:
         scores, size = np.empty((table.num_rows, target.n_outputs)), block_rows(model)
 
         def explain_block(start: int) -> None:
-            sums, scores[start : start + size] = self._block(table.slice(start, size))
+            part = table.slice(start, size)
+            segments = model.segment_rows(part) if isinstance(model, SegmentMix) else ()
+            sums, scores[start : start + size] = self.block(model.featuriser.inputs.pack(part), segments)
             contributions[start : start + size] = sums.transpose(0, 2, 1) * target.scale
 
         with ThreadPoolExecutor(threads) as pool:

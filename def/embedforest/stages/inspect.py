@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from embedforest import storage
@@ -15,16 +16,23 @@ from embedforest.reporting.page.render import render_page
 from embedforest.reporting.tables import Row, print_table
 from embedforest.serving.model import Model
 from embedforest.serving.saved import load, save_model
-from embedforest.stages.parts import packed_rows, parts_of
+from embedforest.stages.parts import packed_rows, parts_of, share
 from embedforest.stages.run import Stage
 
-AVERAGED_ROWS = 1_024
+AVERAGED_ROWS = 4_096
+
+
+def _validation_sample(prepared: Stage) -> pa.Table:
+    """In random order: a part keeps each group's rows together, so its first rows may be of very few groups."""
+    rows = pa.concat_tables(part.read() for part in share(parts_of(prepared, "valid"), 0, 1, 16 * AVERAGED_ROWS))
+    return rows.take(np.random.default_rng(0).permutation(len(rows))[:AVERAGED_ROWS])
 
 
 def save_inspected(out: str, model: Model, prepared: Stage, report: Mapping[str, Any], sample: pa.Table) -> Model:
     """Write `out/model`, with the averages that inspection needs, and `out/report.html`."""
-    shuffled = parts_of(prepared, "valid")[0].read().slice(0, AVERAGED_ROWS)
-    model = with_averages(model, packed_rows(shuffled, len(model.featuriser.inputs.fields)))
+    valid = _validation_sample(prepared)
+    segments = valid["segment"] if "segment" in valid.column_names else None
+    model = with_averages(model, packed_rows(valid, len(model.featuriser.inputs.fields)), segments)
     save_model(model, f"{out}/model")
     page = render_page(report, model, sample)
     with storage.writing(f"{out}/report.html") as file:
