@@ -8,6 +8,7 @@ from datetime import date, timedelta
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -159,10 +160,11 @@ class Serving(Section):
 
 
 class Gate(Section):
-    max_relative_loss: Annotated[float, Field(gt=0)] = 100.0
+    max_relative_loss: Annotated[float, Field(gt=0)] | None = None
     max_calibration_error: Annotated[float, Field(ge=0)] = 0.1
     max_latency_ratio: Annotated[float, Field(gt=0)] = 3.0
     max_latency_us: Annotated[float, Field(gt=0)] = 10_000.0
+    accept_columns: Names = []
 
 
 class Retrain(Section):
@@ -175,6 +177,7 @@ class Retrain(Section):
     accept: Annotated[list[date], _OneOrMore] = []
     network: Literal["scratch", "warm", "keep"] = "scratch"
     max_network_age: Annotated[timedelta, Field(gt=timedelta(0))] = timedelta(days=7)
+    max_champion_age: Annotated[timedelta, Field(gt=timedelta(0))] | None = timedelta(days=30)
     catch_up: bool = True
     gate: Gate = Gate()
     cron: str | None = None
@@ -208,6 +211,9 @@ class Pipeline(Section):
         data, features = self.data, self.features
         if data.label in features.columns:
             raise ValueError(f"the label {data.label!r} is also listed under features. Remove it there.")
+        for role in ("segment", "group", "time", "impressions"):  # a regression may weigh each row by its label
+            if getattr(data, role) == data.label:
+                raise ValueError(f"data.{role} names the label, {data.label!r}. Name another column, or remove it.")
         if len(set(data.header)) < len(data.header):
             raise ValueError("data.header names a column twice.")
         if len(features.columns) > MAX_COLUMNS:
@@ -233,7 +239,7 @@ def load_pipeline(source: str | os.PathLike[str] | Mapping[str, Any], overrides:
     Paths in a file are relative to the file; all others to the current folder.
     """
     if isinstance(source, Mapping):
-        where, settings = "The pipeline", _with_absolute_paths(source, ".")
+        where, settings = "The pipeline", _with_absolute_paths(_plain_values(source), ".")
     else:
         where, url = os.fspath(source), storage.absolute(source)
         try:
@@ -270,6 +276,22 @@ class _Loader(yaml.SafeLoader):
             if times > 1:
                 raise yaml.YAMLError(f"the key {key!r} appears {times} times in one section")
         return super().construct_mapping(node, deep)
+
+
+def _plain_values(value: Any) -> Any:
+    """With NumPy's and pandas' scalars and arrays as the Python values that a YAML file would give."""
+    if isinstance(value, Mapping):
+        return {_plain_values(key): _plain_values(item) for key, item in value.items()}
+    if isinstance(value, np.timedelta64):
+        return value.astype("timedelta64[us]").item()
+    if isinstance(value, np.floating):
+        return float(str(value))  # float32's 0.1 is 0.1, not 0.10000000149
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
+        items = map(_plain_values, value)
+        return tuple(items) if isinstance(value, tuple) else list(items)
+    return _plain_values(value[()]) if isinstance(value, np.ndarray) else value
 
 
 def _with_setting(section: Any, keys: list[str], value: Any) -> Any:
