@@ -17,6 +17,7 @@ from embedforest.operations import drift, gate, unseen
 from embedforest.operations.catch_up import EARLIER, LATER, count_newer_rows
 from embedforest.operations.reuse import names_of, transplant
 from embedforest.serving.baseline import Baseline
+from embedforest.serving.compatibility import same_meaning
 from embedforest.serving.model import Model
 from embedforest.stages.checks import check_pipeline
 from embedforest.stages.executor import Executor
@@ -52,17 +53,23 @@ def failures(challenger, champion=None, latencies=(10, 10), rows=20_000, **setti
 def test_each_check_of_the_gate_can_fail_alone():
     true, noisy = (lambda logit, _: logit), (lambda logit, noise: 0.7 * (logit + noise) - 0.45)
     assert failures(true) == failures(true, noisy) == failures(true, rows=300) == set()
-    assert failures(noisy, true) == failures(true, true) == {"loss"}
+    assert failures(noisy, true) == failures(true, true, max_relative_loss=100) == {"loss"}
     assert failures(lambda *_: np.full(20_000, -1.1)) == {"skill"}
     assert failures(lambda logit, _: logit + 0.4) == failures(lambda logit, _: logit + 0.4, noisy) == {"calibration"}
     assert failures(lambda logit, _: logit + 0.4, lambda logit, _: logit + 0.8) == set()
     assert failures(true, noisy, (31, 10)) == failures(true, max_latency_us=5) == {"latency"}
 
 
-def test_a_gain_within_its_interval_is_not_enough():
+def test_a_model_as_good_as_the_champion_passes_unless_a_limit_is_set():
     true, nearly = (lambda logit, _: logit), (lambda logit, noise: logit + 0.1 * noise)
-    assert failures(true, nearly, rows=2_000) == {"loss"}
-    assert failures(true, nearly, rows=2_000, max_relative_loss=102) == failures(true, nearly, rows=200_000) == set()
+    assert failures(true, true) == failures(true, nearly, rows=2_000) == failures(nearly, true, rows=200_000) == set()
+    assert failures(lambda logit, noise: logit + 0.2 * noise, true, rows=200_000) == {"loss"}
+    assert failures(true, nearly, rows=2_000, max_relative_loss=100) == {"loss"}
+    assert failures(true, nearly, rows=2_000, max_relative_loss=102) == set()
+
+
+def test_skill_keeps_its_own_limit():
+    assert failures(lambda _, noise: 0.05 * noise - 1.1, max_relative_loss=101) == {"skill"}
 
 
 def test_a_champions_scores_keep_their_meaning_under_another_target():
@@ -72,8 +79,11 @@ def test_a_champions_scores_keep_their_meaning_under_another_target():
     old, new = Target("multiclass", ["b", "c"]), Target("multiclass", ["a", "c", "b"])
     moved = new.predictions(gate.in_units_of(new, old, np.log([[0.2, 0.8]])))
     assert moved[0] == pytest.approx([0, 0.8, 0.2], abs=1e-5)
-    assert gate.same_meaning(BINARY, Target("binary", ["false", "true"]))
-    assert not gate.same_meaning(BINARY, Target("binary", ["1", "0"]))
+    assert same_meaning(BINARY, Target("binary", ["false", "true"]))
+    assert not same_meaning(BINARY, Target("binary", ["1", "0"]))
+    assert not same_meaning(BINARY, Target("binary", ["legit", "fraud"]))
+    assert same_meaning(old, new)
+    assert not same_meaning(old, Target("multiclass", ["0", "1", "2"]))
 
 
 def prepared_run(folder, table, features, name="log", **data):
@@ -107,6 +117,19 @@ def test_drift_is_found_in_the_columns_that_moved_and_no_others(tmp_path):
     assert rows["lost"]["missing"] == pytest.approx((ids[new] < 15).mean())
     assert rows["new_id"]["unseen"] == rows["new_id"]["unknown_to_model"] == pytest.approx((ids[new] >= 25).mean())
     assert rows["words"]["unseen"] == 0.5
+
+
+@pytest.mark.parametrize("roles", [{"time": "t"}, {"group": "request"}, {"time": "t", "group": "request"}])
+def test_several_impressions_a_request_are_no_drift(tmp_path, roles):
+    rng, request = np.random.default_rng(0), np.arange(4_000) // 10
+    user, age = rng.integers(10**6, size=400)[request], rng.normal(size=400)[request]
+    table = {"t": np.arange(4_000) + 1.7e9, "request": request, "user": user, "age": age, "y": rng.random(4_000) < 0.3}
+    kinds = {"category": ["user"], "numeric": ["age"], "linear_score": False, "combinations": 0}
+    run, prepared = prepared_run(tmp_path, table, kinds, **roles)
+    samples = [drift.sample_of([(part, None) for part in parts_of(prepared, split)]) for split in ("train", "test")]
+    rows = drift.drift_rows(featuriser_of(fit_features(run, prepared)), *samples)
+    assert rows[0]["unseen"] > 0.9
+    assert [row["column"] for row in rows if row["drifted"]] == []
 
 
 def test_caught_up_counts_are_those_of_all_the_rows(tmp_path):

@@ -134,7 +134,7 @@ def test_two_weeks_of_a_drifting_log(pipeline, tmp_path):
             outcome = tick(as_of=as_of)
             assert [each.rpartition("=")[2] for each in outcome["window"]] == [*map(date_of, range(day - 3, day + 1))]
             if outcome["status"] == "promoted":
-                assert next_days_loss(outcome["version"], day) < next_days_loss(champions[-1], day)
+                assert next_days_loss(outcome["version"], day) < 1.02 * next_days_loss(champions[-1], day)
                 champions.append(outcome["version"])
             assert champion_of(name) == champions[-1]
             served(champions[-1])
@@ -180,15 +180,16 @@ def test_a_plain_file_is_gated_on_rows_that_neither_model_learned_from(pipeline,
     assert tick("features.numeric=x")["status"] == "unchanged"
 
     pq.write_table(table.take(rng.permutation(len(table))), tmp_path / "log.parquet")
+    accept = "retrain.gate.accept_columns=z"
     with monkeypatch.context() as crash:
         crash.setattr(Versions, "settle", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
-            tick("features.numeric=[x, z]")
+            tick("features.numeric=[x, z]", accept)
     assert judged[-1] == judged[-2]
     assert len(judged[-1]) > 400
     assert judged[-1].isdisjoint(learned[0] | learned[1])
     assert champion_of(tmp_path.name) == 1
-    assert tick("features.numeric=[x, z]") == {"status": "unchanged", "version": 2}
+    assert tick("features.numeric=[x, z]", accept) == {"status": "unchanged", "version": 2}
     assert champion_of(tmp_path.name) == 2
 
     assert "now version 1" in rollback(tmp_path.name)
@@ -196,6 +197,8 @@ def test_a_plain_file_is_gated_on_rows_that_neither_model_learned_from(pipeline,
         rollback(tmp_path.name)
     assert tick()["report"]["features"]["numeric"] == ["x"]  # the champion's, so that its callers keep working
     assert "now version 2" in rollback(tmp_path.name, to=2)
+    pq.write_table(table.set_column(2, "y", [100 * table["y"].to_numpy()]), tmp_path / "log.parquet")
+    assert tick()["gate"][-1]["reason"].endswith("--accept y")
 
 
 def test_a_reused_network_never_trained_on_the_rows_that_judge_it(pipeline, tmp_path, monkeypatch):

@@ -3,6 +3,9 @@
 import dataclasses
 import json
 import shutil
+import socket
+import subprocess
+import sys
 import threading
 import time
 import urllib.error
@@ -16,8 +19,10 @@ from conftest import command, free_port, server
 
 import embedforest
 from embedforest import InputError
+from embedforest.operations.versions import rollback
 from embedforest.reporting.tracking import log_model, mlflow_run
 from embedforest.serving.bodies import ARROW
+from embedforest.serving.following import Follower
 from embedforest.serving.saved import save_model
 from embedforest.trees import Forest
 
@@ -46,6 +51,12 @@ def rows(clicks, model):
 
 def shifted(model, by):
     return dataclasses.replace(model, forest=Forest.combine([(model.forest, 1.0, 0)], model.forest.n_columns, [by]))
+
+
+def renamed(model, old, new):
+    inputs = model.featuriser.inputs
+    inputs = dataclasses.replace(inputs, numeric=[new if name == old else name for name in inputs.numeric])
+    return dataclasses.replace(model, featuriser=dataclasses.replace(model.featuriser, inputs=inputs))
 
 
 def test_saving_replaces_a_model_whole(model, rows, tmp_path):
@@ -109,7 +120,7 @@ def test_arrays_that_would_mislead_a_kernel_are_refused_despite_their_checksums(
 def service(model, tracking_uri):
     """A server that follows an alias. Yields a function that asks it, and one that moves the alias."""
     with mlflow_run("serving") as mlflow:
-        for each in (model, shifted(model, 1.0)):
+        for each in (model, shifted(model, 1.0), renamed(model, "price", "cost")):
             mlflow.register_model(log_model(mlflow, each), "followed")
 
     def promote(version):
@@ -158,6 +169,26 @@ def test_one_row_batch_and_http_agree(service, model, rows, clicks):
     assert np.array_equal(pa.ipc.open_stream(answer).read_all()["prediction"], model.predict(table))
 
 
+def test_json_names_match_in_another_case(service, rows):
+    ask, _ = service
+    for some in (rows[5:6], rows):
+        shouted = [{name.upper(): value for name, value in row.items()} for row in some[:-1]]
+        assert ask({"rows": shouted + some[-1:]}) == ask({"rows": some})
+        expected = ask({"rows": [row | {"query": "shoe"} for row in some]})
+        assert ask({"rows": [{k.title(): r[k] for k in r} for r in some], "shared": {"QUERY": "shoe"}}) == expected
+
+
+def test_explain_is_honoured(service, model, rows):
+    ask, _ = service
+    status, answer = ask({"rows": rows[5:], "shared": {"query": "shoe"}, "explain": True})
+    expected = model.explain({name: [(row | {"query": "shoe"})[name] for row in rows[5:]] for name in model.columns})
+    assert (status, answer["explanation"]["columns"]) == (200, model.columns)
+    for name in ("contributions", "base", "scores"):
+        np.testing.assert_allclose(answer["explanation"][name], getattr(expected, name))
+    assert ask({"rows": [], "params": {"explain": True}})[1]["explanation"]["scores"] == []
+    assert list(ask({"rows": rows, "explain": False})[1]) == ["predictions"]
+
+
 def test_bad_requests_get_a_4xx_that_names_the_cause(service, rows, clicks):
     ask, _ = service
     without_title = {name: value for name, value in rows[5].items() if name != "title"}
@@ -172,6 +203,17 @@ def test_bad_requests_get_a_4xx_that_names_the_cause(service, rows, clicks):
         (ask({"rows": [rows[5] | {"query": {"a": 1}}]}), 400, "'query'"),
         (ask({"rows": [rows[5] | {"query": "\ud800"}]}), 400, "'query'"),
         (ask({"rows": [rows[5] | {"dense_1": 10**400}]}), 200, None),
+        (ask({"rows": [{"\ud83d": 1}]}), 400, "no column"),
+        (ask({"rows": [*rows, rows[5] | {"query": "shoes \ud83d"}]}), 400, "'query'"),
+        (ask({"rows": [rows[5] | {"dense_1": float("nan"), "price": float("inf")}]}), 200, None),
+        (ask(b'{"rows": [{"price": ' + b"9" * 5_000 + b"}]}"), 400, "too many digits"),
+        (ask(b'{"rows": [{"price": 1, "price": 2}]}'), 400, "'price' 2 times"),
+        (ask(b'{"rows": [{"query": "caf\xe9"}]}'), 400, "not UTF-8"),
+        (ask({"dataframe_split": {"columns": ["a", "a"], "data": [[1, 2]]}}), 400, "'a' 2 times"),
+        (ask({"dataframe_split": {"columns": list(rows[5]), "data": rows}}), 400, "should be"),
+        (ask({"rows": [rows[5] | {"tags": json.loads("[" * 600 + "]" * 600)}]}), 400, None),
+        (ask({"rows": rows, "explain": "yes"}), 400, "true or false"),
+        (ask({"rows": rows, "shared": []}), 400, "'shared'"),
         (ask({"rows": 3}), 400, "list of objects"),
         (ask(b"[" * 50_000), 400, "not JSON"),
         (ask(b"nonsense", **as_arrow), 400, "not a valid Arrow"),
@@ -212,6 +254,72 @@ def test_the_server_follows_its_alias_without_failing_a_request(service, model, 
     assert {status for status, _ in answers} == {200}
     scores = {answer["predictions"][0] for _, answer in answers}
     assert scores == {each.predict_one(rows[5]) for each in (model, shifted(model, 1.0))}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_model_that_asks_for_a_new_column_waits_until_it_is_accepted(service, rows):
+    ask, promote = service
+    promote(3)
+    eventually(lambda: "held_back" in ask(path="/health")[1])
+    held = {"version": "3", "columns": ["cost"]}
+    assert ask(path="/health") == (200, {"status": "ok", "version": "1", "held_back": held})
+    assert b"embedforest_model_held_back 1.0" in ask(path="/metrics")[1]
+    assert ask({"rows": rows})[0] == 200
+    rollback("followed", 3, ["cost"])
+    eventually(lambda: ask(path="/health")[1] == {"status": "ok", "version": "3"})
+    assert "rollback followed --to 1 --accept price" in rollback("followed", 1)
+    rollback("followed", 1, ["price"])
+    eventually(lambda: ask(path="/health")[1] == {"status": "ok", "version": "1"})
+
+
+def test_a_retrained_folder_is_held_back_only_if_it_would_break_callers(model, tmp_path):
+    save_model(model, str(tmp_path))
+    follower = Follower(str(tmp_path))
+    flipped = dataclasses.replace(model, target=dataclasses.replace(model.target, classes=model.classes[::-1]))
+    for newer, waiting in (
+        (renamed(model, "price", "cost"), ["cost"]),
+        (renamed(model, "price", "title"), ["title"]),  # it was a text
+        (flipped, ["label"]),
+        (renamed(model, "price", "Price"), []),
+    ):
+        save_model(newer, str(tmp_path))
+        follower.refresh()
+        assert list(follower.held_back.changes if follower.held_back else []) == waiting
+        assert follower.current[0].columns == (model if waiting else newer).columns
+
+
+def test_stalled_clients_time_out_and_dont_delay_a_stop(clicks):
+    port, head = free_port(), b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    mid_body = head + b"Content-Length: 100\r\n\r\n{"
+    arguments = ["-m", "embedforest", "serve", clicks[0] / "out/model", f"--port={port}", "--timeout-seconds=1"]
+
+    def sending(start):
+        (client := socket.create_connection(("127.0.0.1", port), timeout=20)).sendall(start)
+        return client
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            eventually(listening)
+            sending(mid_body).close()
+            with sending(b"") as silent, sending(head) as in_headers, sending(mid_body) as in_body:
+                assert [each.recv(12) for each in (silent, in_headers, in_body)] == [b"", *[b"HTTP/1.1 408"] * 2]
+            with sending(mid_body):
+                time.sleep(0.2)
+                process.terminate()
+                assert "Traceback" not in process.communicate(timeout=14)[1]
+            assert process.returncode == 0
+        finally:
+            process.kill()
 
 
 def test_serving_beyond_loopback_needs_a_token(tmp_path):

@@ -28,6 +28,9 @@ PipelineFile = Annotated[str, Argument(help="The pipeline file.")]
 Overrides = Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")]
 AsOf = Annotated[str | None, Option(help="End the window at this date or time (ISO 8601), not now.")]
 TickFolder = Annotated[str | None, Option(help="For the lock and the work. By default, runs/NAME by the pipeline.")]
+Accepted = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="This column is meant to be new, changed or gone. Repeat for more.")
+]
 DEMO_ROWS = 60_000
 
 
@@ -134,11 +137,13 @@ def serve(
     port: Annotated[int, Option(min=0, max=65_535)] = 8000,
     max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests are refused.")] = 16,
     poll_seconds: Annotated[float, Option(min=0.1, help="How often to look for a new model.")] = 10,
+    timeout_seconds: Annotated[float, Option(min=0.1, help="How long a client may take to send a request.")] = 30,
 ) -> None:
     """Score over HTTP, following the model as its alias moves or its folder is retrained."""
     from embedforest.serving import http
 
-    http.serve(model, host, port, os.environ.get(http.TOKEN_VARIABLE), int(max_body_mb * 1e6), poll_seconds)
+    token = os.environ.get(http.TOKEN_VARIABLE)
+    http.serve(model, host, port, token, int(max_body_mb * 1e6), poll_seconds, timeout_seconds)
 
 
 @app.command()
@@ -202,7 +207,7 @@ def submit(
     retrain: Annotated[bool, Option("--retrain", help="Run a tick of retraining, not a training.")] = False,
     as_of: AsOf = None,
     detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
-    job_id: Annotated[str | None, Option(help="If a job has this id already, follow it and start none.")] = None,
+    job_id: Annotated[str | None, Option(help="A job with this id is followed, or resumed if it failed.")] = None,
     shared_paths: Annotated[bool, Option("--shared-paths", help="Every node mounts these local paths.")] = False,
 ) -> None:
     """Train on a Ray cluster: ship the pipeline and this package, stream the logs, and exit with the job's status."""
@@ -213,11 +218,17 @@ def submit(
 
 
 @app.command()
-def retrain(pipeline: PipelineFile, as_of: AsOf = None, out: TickFolder = None, overrides: Overrides = None) -> None:
+def retrain(
+    pipeline: PipelineFile,
+    as_of: AsOf = None,
+    out: TickFolder = None,
+    overrides: Overrides = None,
+    accept: Accepted = None,
+) -> None:
     """Do one tick: train on the newest data, register the model, and make it champion if it passes the gate."""
     from embedforest.operations.retrain import retrain
 
-    retrain(pipeline, out, overrides or (), as_of)
+    retrain(pipeline, out, overrides or (), as_of, accept or ())
 
 
 @app.command()
@@ -238,11 +249,12 @@ def schedule(
 def rollback(
     name: Annotated[str | None, Argument(help="A pipeline file or a registered model; optional if only one.")] = None,
     to: Annotated[int | None, Option(min=1, help="Make this version the champion instead.")] = None,
+    accept: Accepted = None,
 ) -> None:
     """Give the `champion` alias back to the version that had it before."""
     from embedforest.operations.versions import rollback
 
-    print(rollback(name, to))
+    print(rollback(name, to, accept or ()))
 
 
 def main() -> None:

@@ -2,16 +2,19 @@
 
 import json
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from embedforest import storage
+from embedforest.operations.profiles import Period, Profile
 from embedforest.operations.window import Order
 from embedforest.serving.model import Model
-from embedforest.serving.registry import asking_mlflow
+from embedforest.serving.registry import accepted_columns, asking_mlflow
 from embedforest.serving.saved import load
 
-HISTORY_TAG = "history"
-ARTIFACTS = "retraining"  # the folder of a tick's run that holds the next three
-AS_TRAINED, SEEN_ROWS, NETWORK = "model_before_catch_up", "seen_rows", "network"
+HISTORY_TAG, AS_OF_TAG, PROFILED_TAG = "history", "as_of", "profiled"
+ARTIFACTS = "retraining"  # the folder of a tick's run that holds the next four
+AS_TRAINED, SEEN_ROWS, NETWORK, PROFILE = "model_before_catch_up", "seen_rows", "network", "profile.json"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,13 @@ class History:
         return {HISTORY_TAG: json.dumps(asdict(self))}
 
 
+def age_of(version: Any, as_of: datetime | None) -> timedelta:
+    """By the clock; but between two runs that were both given `--as-of`, by those times."""
+    if as_of and AS_OF_TAG in version.tags:
+        return as_of - datetime.fromisoformat(version.tags[AS_OF_TAG])
+    return (as_of or datetime.now(UTC)) - datetime.fromtimestamp(version.creation_timestamp / 1_000, UTC)
+
+
 @dataclass(frozen=True)
 class Champion:
     version: str
@@ -42,12 +52,19 @@ class Champion:
     model: Model
     history: History | None  # None for a version that was registered by hand
     scratch: str  # a local folder for downloads
+    profiled: bool  # whether it kept a profile of its columns
+    accepted: list[str]  # the columns whose changes were accepted for it or its predecessors
 
     @classmethod
     def of(cls, version: Any, scratch: str) -> "Champion":
         history = History(**json.loads(tag)) if (tag := version.tags.get(HISTORY_TAG)) else None
         model = load(f"models:/{version.name}/{version.version}")
-        return cls(str(version.version), version.run_id, model, history, scratch)
+        profiled, accepted = PROFILED_TAG in version.tags, accepted_columns(version)
+        return cls(str(version.version), version.run_id, model, history, scratch, profiled, accepted)
+
+    def profile(self) -> Profile:
+        saved = storage.read_json(self.fetch(PROFILE))
+        return {name: [Period(**period) for period in periods] for name, periods in saved.items()}
 
     def fetch(self, name: str) -> str:
         with asking_mlflow(f"provide {name} of version {self.version}") as mlflow:

@@ -13,9 +13,11 @@ from embedforest.errors import InputError
 from embedforest.operations import gate, unseen
 from embedforest.operations.catch_up import EARLIER, LATER, count_newer_rows
 from embedforest.operations.champion import AS_TRAINED, SEEN_ROWS, Champion
+from embedforest.operations.column_changes import changed_label, reversed_label
 from embedforest.operations.gate import CHALLENGER, CHAMPION, CONSTANT, Check
 from embedforest.operations.window import Splits
 from embedforest.reporting.progress import Report, say
+from embedforest.serving.compatibility import Changes, changed_inputs, columns_read_alike, same_meaning, unaccepted
 from embedforest.serving.latency import SINGLE_ROWS
 from embedforest.serving.model import Model
 from embedforest.serving.saved import load
@@ -40,6 +42,7 @@ class Verdict(NamedTuple):
     rows: Jobs
     notes: list[str]
     catch_up: dict[str, float]  # the loss on the gate's rows `without` and `with` the counts of the rows before them
+    changes: Mapping[str, str] = {}  # to columns, where only the two models' scores show them
 
     @property
     def passed(self) -> bool:
@@ -68,6 +71,7 @@ class Contest:
     run: Run
     splits: Splits
     prepared: Stage
+    changed: Changes  # the columns whose values have changed since the champion's data
 
     def _in_columns_of(self, model: Model) -> Stage:
         """With equal shards, the same rows land in the same places whichever columns are read."""
@@ -100,15 +104,19 @@ class Contest:
         note = "The champion's counts include nearly all the test rows, so both are judged without catching up."
         return _Rival(load(champion.fetch(AS_TRAINED)), prepared, earlier, history.trained_until, True, note)
 
-    def _obstacle(self, challenger: Model, champion: Champion) -> Check | None:
-        force = "To promote the challenger anyway, use `embedforest rollback --to`"
-        if not gate.same_meaning(champion.model.target, challenger.target):
-            return Check("meaning", False, f"the champion has another task or positive class. {force}")
-        try:
-            check_columns([file for files in self.splits.files.values() for file in files], champion.model.columns)
-        except InputError as error:
-            return Check("columns", False, f"the champion can't be scored: {str(error).rstrip('.')}. {force}")
-        return None
+    def _unreadable(self, champion: Model) -> Changes:
+        """The champion's columns that the log has lost, or that no longer hold what it reads."""
+        files, found = [file for files in self.splits.files.values() for file in files], {}
+        newest = self.splits.files.get("test", self.splits.files["train"])[::-1]
+        alike = columns_read_alike(champion.featuriser.inputs, inputs_of(self.prepared))
+        for name in [name for name in champion.columns if name not in alike]:
+            try:
+                check_columns(files, [name])
+                sample = first_rows(newest, [name], SINGLE_ROWS)
+                champion.predict(sample, shared=dict.fromkeys(set(champion.columns) - {name}))
+            except InputError as error:
+                found[name] = f"the champion can't be scored: {str(error).rstrip('.')}"
+        return found
 
     def _scores(self, model: Model, jobs: Jobs, report: Report) -> tuple[np.ndarray, Truth]:
         rows = [int(mask.sum()) for _, mask in jobs]
@@ -121,8 +129,24 @@ class Contest:
         return gate.one_row_latencies(models, sample)
 
     def decide(self, challenger: Model, champion: Champion | None) -> Verdict:
-        if champion and (obstacle := self._obstacle(challenger, champion)):
-            return Verdict([obstacle], challenger, [], [], {})
+        """If the champion can't be scored on these rows or labels, the challenger is judged as a first model."""
+        if champion is None:
+            return self._judge(challenger, None)
+        label, accepted = self.run.pipeline.data.label, self.run.pipeline.retrain.gate.accept_columns
+        meaning, unreadable = {}, self._unreadable(champion.model)
+        changes = self.changed | changed_inputs(champion.model, challenger) | unreadable
+        if same_meaning(champion.model.target, challenger.target):
+            changes |= changed_label(label, champion.model, challenger)
+        else:
+            meaning[label] = "the champion has another task, other classes or another positive class"
+        verdict = self._judge(challenger, None if meaning or unreadable else champion)
+        changes |= verdict.changes
+        waiting = {"meaning": unaccepted(meaning, accepted), "columns": unaccepted(changes, accepted)}
+        failures = [gate.columns_check(found, name) for name, found in waiting.items() if found]
+        notes = [f"Accepted: {change}." for change in (meaning | changes).values() if not failures]
+        return verdict._replace(checks=verdict.checks + failures, notes=verdict.notes + notes)
+
+    def _judge(self, challenger: Model, champion: Champion | None) -> Verdict:
         rival = self._rival(champion) if champion else None
         masks = rival.masks if rival else self._every_row()
         if _count(masks) < gate.MIN_ROWS:
@@ -152,6 +176,9 @@ class Contest:
             models[CHAMPION], scores[CHAMPION] = rival.model, gate.in_units_of(target, rival.model.target, raw)
         checks = gate.judge(settings.gate, target, truth, scores, self._latencies(models))
         verdict = Verdict(checks, challenger, jobs, [rival.note] if rival and rival.note else [], losses)
+        if rival:
+            label = self.run.pipeline.data.label
+            verdict = verdict._replace(changes=reversed_label(label, scores[CHAMPION], scores[CHALLENGER]))
         return verdict._replace(model=newer.through(LATER)) if newer and verdict.passed else verdict
 
 

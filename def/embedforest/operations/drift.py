@@ -12,6 +12,7 @@ from embedforest.stages.parts import Part, field_name, matrix_of, packed_rows
 from embedforest.tables.columns import ITEM_SEPARATOR, decoded
 
 SAMPLE_ROWS, BINS = 50_000, 10
+TRIALS = 3  # stretches of the training rows that show how far a column moves without drift
 MAX_PSI, MAX_MISSING_CHANGE, MAX_UNSEEN_CHANGE = 0.2, 0.05, 0.2  # beyond chance; past any, a column has drifted
 HOUR = 1  # of a timestamp's parts, the only one that needn't move as the window does
 WHOLE_DAYS = 3  # over fewer dates, the hours show only where the rows were cut
@@ -70,17 +71,28 @@ def _field_figures(before: pa.Array, after: pa.Array, kind: str) -> Row:
     }
 
 
-def _has_drifted(row: Row, size: int) -> bool:
+def _trials(training: pa.Table, rows: int) -> list[tuple[pa.Table, pa.Table]]:
+    """Pairs of the other rows and a stretch. It is cut out as the newest rows were, so requests stay whole."""
+    ordered = training.sort_by([("time", "ascending"), ("group", "ascending")])
+    size = max(min(rows, len(training) // 8), 1)
+    starts = np.linspace(len(training) // 2, len(training) - size, TRIALS).astype(int)
+    return [(pa.concat_tables([ordered[:at], ordered[at + size :]]), ordered[at : at + size]) for at in starts]
+
+
+def _missing_change(row: Row) -> float:
+    return float(abs(row["missing"] - row["missing_before"]))
+
+
+def _has_drifted(row: Row, trials: Sequence[Row], size: int) -> bool:
     chance = 3 / np.sqrt(4 * size)  # three standard errors of a share, at most
     return bool(
-        row["psi"] > MAX_PSI + 3 * np.sqrt(2 * BINS) / size
-        or abs(row["missing"] - row["missing_before"]) > MAX_MISSING_CHANGE + chance
+        row["psi"] > MAX_PSI + 3 * np.sqrt(2 * BINS) / size + 2 * np.median([each["psi"] for each in trials])
+        or _missing_change(row) > MAX_MISSING_CHANGE + chance + 2 * np.median([*map(_missing_change, trials)])
         or row.get("unseen", 0) - row.get("unseen_before", 0) > MAX_UNSEEN_CHANGE + chance
     )
 
 
-def drift_rows(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:
-    """One row a column, from two samples of prepared rows. No value of the log appears in them."""
+def _figures(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:
     inputs, samples, rows = featuriser.inputs, (training, newest), []
     entries = featuriser.parts(packed_rows(newest, len(inputs.fields))).entries
     for field, name in enumerate(inputs.fields):
@@ -98,4 +110,15 @@ def drift_rows(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> 
         rows.append({"column": name, "kind": kind} | _number_figures(before, after))
         if kind == "timestamp" and min(len(np.unique(each[:, place - HOUR])) for each in numbers) < WHOLE_DAYS:
             rows[-1]["psi"] = 0.0
-    return [row | {"drifted": _has_drifted(row, min(map(len, samples)))} for row in rows]
+    return rows
+
+
+def drift_rows(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:
+    """One row a column, from samples of prepared rows. No value of the log appears in them."""
+    rows = _figures(featuriser, training, newest)
+    trials = [_figures(featuriser, *pair) for pair in _trials(training, len(newest))]
+    for row, *own in zip(rows, *trials, strict=True):
+        if "unseen" in row:
+            row["unseen_before"] = max(row["unseen_before"], float(np.median([each["unseen"] for each in own])))
+        row["drifted"] = _has_drifted(row, own, min(len(training), len(newest)))
+    return rows

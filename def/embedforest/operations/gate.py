@@ -1,5 +1,6 @@
 """The gate: whether a challenger may replace the champion, with a reason for each check."""
 
+import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,17 +9,19 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from embedforest import spec
+from embedforest.serving.compatibility import Changes
 from embedforest.serving.latency import each_call_us, single_rows
 from embedforest.serving.model import Model
 from embedforest.tasks import metrics
 from embedforest.tasks.calibration import miscalibration
-from embedforest.tasks.labels import encode_labels
 from embedforest.tasks.metrics import Truth
 from embedforest.tasks.target import Target, log_softmax
 
 CHALLENGER, CHAMPION, CONSTANT = "challenger", "champion", "constant"
 MIN_ROWS = 30  # a bootstrap of fewer says nothing
 TIMING_ROUNDS = 5
+# A challenger is as good as the champion up to this relative loss; or up to the second, if that may be chance.
+AS_GOOD, AS_GOOD_BY_CHANCE = 100.25, 101.0
 UNKNOWN_CLASS = np.log(1e-6)  # a champion's log probability for a class that it never saw
 
 
@@ -27,13 +30,6 @@ class Check(NamedTuple):
     passed: bool
     reason: str
     figures: Mapping[str, float] = {}
-
-
-def same_meaning(champion: Target, challenger: Target) -> bool:
-    """Whether callers could take one model's predictions for the other's."""
-    if champion.task != challenger.task or champion.task != "binary":
-        return champion.task == challenger.task
-    return bool(encode_labels(champion, pa.chunked_array([challenger.classes]))[1])
 
 
 def in_units_of(target: Target, own: Target, raw: np.ndarray) -> np.ndarray:
@@ -52,15 +48,29 @@ def one_row_latencies(models: Mapping[str, Model], sample: pa.Table) -> dict[str
     return dict(zip(models, np.min(rounds, axis=0).tolist(), strict=True))
 
 
-def _loss_check(target: Target, truth: Truth, scores: Mapping[str, np.ndarray], rival: str, limit: float) -> Check:
+def columns_check(changes: Changes, name: str = "columns") -> Check:
+    """It fails, for changes that the user hasn't accepted."""
+    flags = " ".join(f"--accept {shlex.quote(column)}" for column in changes)
+    return Check(name, False, f"{'; '.join(changes.values())}. If that is intended, run retrain with {flags}")
+
+
+def _loss_check(
+    target: Target, truth: Truth, scores: Mapping[str, np.ndarray], rival: str, limit: float | None
+) -> Check:
+    """With a `limit`, the whole interval must be below it. Without one, the challenger need only be as good."""
     (ours, weights), (theirs, _) = (metrics.group_losses(target, scores[name], truth) for name in (CHALLENGER, rival))
     relative, (low, high) = metrics.relative_loss(ours, theirs)
     loss, rival_loss = (float(each.sum() / max(weights.sum(), 1e-300)) for each in (ours, theirs))
+    if limit is None:
+        passed = relative <= (AS_GOOD_BY_CHANCE if low <= 100 else AS_GOOD)
+        rule = f"and the loss must be at most {AS_GOOD:g}%, or {AS_GOOD_BY_CHANCE:g}% if the interval reaches 100"
+    else:
+        passed, rule = high < limit, f"which must end below {limit:g}"
     return Check(
         "loss" if rival == CHAMPION else "skill",
-        high < limit,
+        passed,
         f"{metrics.LOSS_NAMES[target.task]} {loss:.5g} is {relative:.2f}% of the {rival}'s {rival_loss:.5g} on "
-        f"{len(truth.labels):,} rows; the 95% interval, {low:.2f} to {high:.2f}, must end below {limit:g}",
+        f"{len(truth.labels):,} rows; the 95% interval is {low:.2f} to {high:.2f}, {rule}",
         {"challenger": loss, rival: rival_loss, "relative": relative, "low": low, "high": high},
     )
 
@@ -89,7 +99,7 @@ def judge(
 
     Every challenger must beat the constant, so that rows on which both models fail can't promote it.
     """
-    checks = [_loss_check(target, truth, scores, CONSTANT, max(settings.max_relative_loss, 100))]
+    checks = [_loss_check(target, truth, scores, CONSTANT, 100)]
     if CHAMPION in scores:
         checks.append(_loss_check(target, truth, scores, CHAMPION, settings.max_relative_loss))
     if target.task != "ranking":

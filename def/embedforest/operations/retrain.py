@@ -1,20 +1,37 @@
 """One tick of retraining: window, training, gate, version, alias."""
 
+import json
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from embedforest import storage
-from embedforest.errors import InputError
-from embedforest.operations import drift, recording, unseen
-from embedforest.operations.champion import ARTIFACTS, AS_TRAINED, NETWORK, SEEN_ROWS, Champion, History
+from embedforest.errors import InputError, RunError
+from embedforest.features.rows import Inputs
+from embedforest.operations import column_changes, drift, recording, unseen
+from embedforest.operations.champion import (
+    ARTIFACTS,
+    AS_OF_TAG,
+    AS_TRAINED,
+    NETWORK,
+    PROFILE,
+    PROFILED_TAG,
+    SEEN_ROWS,
+    Champion,
+    History,
+    age_of,
+)
 from embedforest.operations.contest import Contest, Verdict
 from embedforest.operations.folders import tick_folder
+from embedforest.operations.profiles import profile_of
+from embedforest.operations.renamed_classes import require_known_classes, sampled_classes
 from embedforest.operations.reuse import Reuse
 from embedforest.operations.versions import ALIAS, NOBODY, PROMOTED, REPLACES, TICK, Versions
 from embedforest.operations.window import Splits, Window, inspect_window, parse_time, split_window, take_window
@@ -24,26 +41,48 @@ from embedforest.reporting.results import log_results
 from embedforest.reporting.tables import Row
 from embedforest.reporting.tracker import as_note, tracked
 from embedforest.reporting.tracking import log_model
+from embedforest.serving.compatibility import (
+    ACCEPTED_TAG,
+    Changes,
+    breaking_changes,
+    columns_read_alike,
+)
 from embedforest.serving.model import Model
 from embedforest.serving.registry import asking_mlflow
 from embedforest.serving.saved import save_model
 from embedforest.spec import Pipeline, load_pipeline
+from embedforest.stages.canonical import canonical_rows
 from embedforest.stages.checks import check_pipeline
 from embedforest.stages.lock import Busy, locked
 from embedforest.stages.parts import parts_of
 from embedforest.stages.pipeline import begin, conclude, train_stages, up_to_network
+from embedforest.stages.prepare import target_of
 from embedforest.stages.run import Run, Stage, open_run
+from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import check_columns
 
 WORK = "_tick"  # the run folder, which is kept only after a failure
 WAIT_SECONDS = 2.0
+DAY = timedelta(days=1)
 DECIDING = {"network", "catch_up", "gate"}  # the other `retrain` settings choose the files, or the time to fire
 Outcome = dict[str, Any]
 
 
-def retrain(file: str, out: str | None = None, overrides: Iterable[str] = (), as_of: str | None = None) -> Outcome:
-    """Do one tick. The outcome's `status` is promoted, rejected, unchanged or busy; anything else raises."""
-    pipeline = load_pipeline(file, overrides)
+def retrain(
+    file: str,
+    out: str | None = None,
+    overrides: Iterable[str] = (),
+    as_of: str | None = None,
+    accept: Sequence[str] = (),
+) -> Outcome:
+    """Do one tick. The outcome's `status` is promoted, rejected, unchanged or busy; anything else raises.
+
+    `accept` adds to `retrain.gate.accept_columns`.
+    """
+    pipeline = load_pipeline(file, overrides := list(overrides))
+    if accept:
+        columns = json.dumps([*pipeline.retrain.gate.accept_columns, *accept], ensure_ascii=False)
+        pipeline = load_pipeline(file, [*overrides, f"retrain.gate.accept_columns={columns}"])
     folder, end = tick_folder(pipeline, file, out), parse_time(as_of, pipeline) if as_of else None
     with _turn(folder, wait=end is not None) as ours:
         if not ours:
@@ -53,7 +92,21 @@ def retrain(file: str, out: str | None = None, overrides: Iterable[str] = (), as
         if outcome["status"] != "unchanged":
             storage.write_json(f"{folder}/tick.json", outcome)
         storage.remove(f"{folder}/{WORK}")
+    if outcome["status"] != "promoted":
+        _require_young_champion(pipeline, end)
     return outcome
+
+
+def _require_young_champion(pipeline: Pipeline, as_of: datetime | None) -> None:
+    """A rejection is no failure, but a long run of them must not go unnoticed."""
+    with asking_mlflow("provide the model registry"):
+        holder, limit = Versions(pipeline.name).champion(), pipeline.retrain.max_champion_age
+    if holder and limit and (age := age_of(holder, as_of)) > limit:
+        raise RunError(
+            f"The champion, version {holder.version}, is {age / DAY:.3g} days old, and nothing has replaced it "
+            f"(retrain.max_champion_age is {limit / DAY:.3g} days). Check that the log still grows and why the newer "
+            "versions were rejected, promote one with `embedforest rollback --to`, or raise the setting."
+        )
 
 
 @contextmanager
@@ -88,11 +141,14 @@ def _tick(pipeline: Pipeline, folder: str, as_of: datetime | None) -> Outcome:
             return {"status": "unchanged", "version": int(done.version)}
     if window.partitions:
         say(f"Window: {len(window.partitions)} partitions, {window.partitions[0].name} to {window.partitions[-1].name}")
-    with recording.recording_refusals(pipeline.name):
-        inspect_window(pipeline, window)
     with tempfile.TemporaryDirectory() as scratch:
         champion = Champion.of(holder, scratch) if holder else None
-        outcome = _challenge(_splits(pipeline, window, champion), window, champion, f"{folder}/{WORK}", versions, key)
+        with recording.recording_refusals(pipeline.name):
+            if champion:
+                require_known_classes(pipeline, champion.model.target, sampled_classes(pipeline, window))
+            inspect_window(pipeline, window)
+        tags = {TICK: key} | ({AS_OF_TAG: as_of.isoformat()} if as_of else {})
+        outcome = _challenge(_splits(pipeline, window, champion), window, champion, f"{folder}/{WORK}", versions, tags)
     with asking_mlflow("provide the model registry"):
         print(f"Version {outcome['version']} is {outcome['status']}. {_standing(versions)}")
     return outcome
@@ -117,7 +173,7 @@ def _splits(pipeline: Pipeline, window: Window, champion: Champion | None) -> Sp
 
 
 def _challenge(
-    splits: Splits, window: Window, champion: Champion | None, out: str, versions: Versions, key: str
+    splits: Splits, window: Window, champion: Champion | None, out: str, versions: Versions, tags: dict[str, str]
 ) -> Outcome:
     pipeline, files, inputs = check_pipeline(splits.pipeline, splits.files)
     name = f"tick {window.end or format(datetime.now(UTC), '%Y-%m-%d %H:%M')}"
@@ -128,12 +184,15 @@ def _challenge(
     ):
         run.on_point = tracker.point
         prepared = begin(run, inputs, files)
+        if champion:
+            require_known_classes(pipeline, champion.model.target, target_of(prepared).classes)
+        changed = _profile_columns(pipeline, window, inputs, champion, kept)
         history = unseen.history_of(splits, prepared)
         reuse = Reuse(run, prepared, history, champion) if pipeline.retrain.network != "scratch" else None
         trained = train_stages(run, prepared, reuse or up_to_network)
         model, report = conclude(run, trained, files)
-        verdict = Contest(run, splits, prepared).decide(model, champion)
-        drifts = _drift(prepared, model, verdict)
+        verdict = Contest(run, splits, prepared, changed).decide(model, champion)
+        drifts = _drift(splits, prepared, model, verdict, changed)
         recording.print_verdict(verdict, drifts)
         if reuse:
             history = reuse.save(trained, f"{kept}/{NETWORK}")
@@ -144,7 +203,8 @@ def _challenge(
             recording.log_verdict(mlflow.MlflowClient(), tracker.run_id, verdict, drifts)
             mlflow.log_artifacts(kept, ARTIFACTS)
             logged["model_uri"] = log_model(mlflow, verdict.model)
-            tags = {TICK: key, REPLACES: champion.version if champion else NOBODY, "network": network} | history.tag()
+            tags = tags | {REPLACES: champion.version if champion else NOBODY, "network": network} | history.tag()
+            tags |= {PROFILED_TAG: "yes", ACCEPTED_TAG: json.dumps(_accepted(pipeline, champion, verdict))}
             tags[PROMOTED] = "pending" if verdict.passed else "no"
             run.lock.confirm()
             version = versions.register(
@@ -165,9 +225,43 @@ def _challenge(
     }
 
 
-def _drift(prepared: Stage, model: Model, verdict: Verdict) -> list[Row]:
+def _profile_columns(
+    pipeline: Pipeline, window: Window, inputs: Inputs, champion: Champion | None, folder: str
+) -> Changes:
+    """Keep the window's profile for later gates, and return the columns that have changed since the champion's."""
+    profile = profile_of(pipeline.data, window, inputs)
+    saved = {name: [period._asdict() for period in periods] for name, periods in profile.items()}
+    storage.write_json(f"{folder}/{PROFILE}", saved)
+    if champion is None or not (alike := columns_read_alike(champion.model.featuriser.inputs, inputs)):
+        return {}
+    profile = {name: profile[name] for name in alike}
+    if champion.profiled:
+        return column_changes.changed_columns(champion.profile(), profile)
+    sample = spread_sample([file for files in window.files.values() for file in files], alike)
+    return column_changes.changed_within(profile) | column_changes.changed_since_model(
+        champion.model.featuriser, sample
+    )
+
+
+def _accepted(pipeline: Pipeline, champion: Champion | None, verdict: Verdict) -> list[str]:
+    """The changes that servers may take. Earlier ones stay listed, for a server that missed a version."""
+    if champion is None or not verdict.passed:
+        return []
+    named = pipeline.retrain.gate.accept_columns
+    return sorted({*champion.accepted, *named, *breaking_changes(champion.model, verdict.model)})
+
+
+def _drift(splits: Splits, prepared: Stage, model: Model, verdict: Verdict, changed: Changes) -> list[Row]:
     training, test = ([(part, None) for part in parts_of(prepared, split)] for split in ("train", "test"))
-    return drift.drift_rows(model.featuriser, drift.sample_of(training), drift.sample_of(verdict.rows or test))
+    data, inputs = splits.pipeline.data, model.featuriser.inputs
+    if data.test and not (data.time or data.group):  # only the files' order shows which rows belong together
+        raw = spread_sample(splits.files["train"], list(dict.fromkeys(inputs.columns + data.columns)))
+        before = canonical_rows(splits.pipeline, inputs, raw, np.random.default_rng(0))
+        before = before.drop_columns("time").append_column("time", [np.arange(len(before))])
+    else:
+        before = drift.sample_of(training)
+    rows = drift.drift_rows(model.featuriser, before, drift.sample_of(verdict.rows or test))
+    return [row | {"drifted": row["drifted"] or row["column"] in changed} for row in rows]
 
 
 def _keep_for_later_gates(

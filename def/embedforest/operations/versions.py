@@ -3,13 +3,18 @@
 The registry is the only record of what has been done, so a tick on another machine, or after a crash, sees it too.
 """
 
+import json
 import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from embedforest.errors import InputError
+from embedforest.serving.compatibility import ACCEPTED_TAG, breaking_changes, unaccepted
 from embedforest.serving.registry import asking_mlflow, quiet_mlflow
+from embedforest.serving.saved import load
 from embedforest.spec import load_pipeline
 
 ALIAS = "champion"
@@ -81,8 +86,23 @@ def _only_model(client: Any) -> str:
     return str(names[0])
 
 
-def rollback(name: str | None = None, to: int | None = None) -> str:
-    """Give the alias to the version that the champion replaced, or to version `to`. `name` may be a pipeline file."""
+def _what_servers_wait_for(name: str, holder: str, wanted: str, accept: Sequence[str]) -> str:
+    with suppress(InputError):  # a damaged champion is a reason to roll back
+        old, new = (load(f"models:/{name}/{version}") for version in (holder, wanted))
+        if changes := unaccepted(breaking_changes(old, new), accept):
+            flags = " ".join(f"--accept {shlex.quote(column)}" for column in [*accept, *changes])
+            return (
+                f"\nServers of version {holder} hold it back: {'; '.join(changes.values())}. "
+                f"Once callers are ready, run: embedforest rollback {shlex.quote(name)} --to {wanted} {flags}"
+            )
+    return ""
+
+
+def rollback(name: str | None = None, to: int | None = None, accept: Sequence[str] = ()) -> str:
+    """Give the alias to the version that the champion replaced, or to version `to`. `name` may be a pipeline file.
+
+    `accept` names the columns that running servers may start to ask their callers for.
+    """
     if name and (name.endswith((".yaml", ".yml")) or os.path.isfile(name)):
         name = load_pipeline(name).name
     with asking_mlflow("roll back") as mlflow:
@@ -96,7 +116,9 @@ def rollback(name: str | None = None, to: int | None = None) -> str:
             raise InputError(f"Version {holder} of {name} replaced no other {ALIAS}. Choose a version with --to.")
         if to is not None and wanted != holder:
             client.set_model_version_tag(name, wanted, REPLACES, holder)
+        client.set_model_version_tag(name, wanted, ACCEPTED_TAG, json.dumps(list(accept)))
         client.set_registered_model_alias(name, ALIAS, wanted)
         if champion and wanted != holder:
             client.set_model_version_tag(name, holder, ROLLED_BACK, f"to version {wanted}")
-    return f"The {ALIAS} of {name} is now version {wanted}; it was {holder}."
+    waiting = _what_servers_wait_for(name, holder, wanted, accept) if holder not in (NOBODY, wanted) else ""
+    return f"The {ALIAS} of {name} is now version {wanted}; it was {holder}.{waiting}"

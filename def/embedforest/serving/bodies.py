@@ -2,7 +2,8 @@
 
 import json
 import struct
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,12 @@ import pyarrow.compute as pc
 from embedforest.errors import InputError
 from embedforest.serving.model import Model
 from embedforest.tables.columns import as_table, is_list
-from embedforest.tables.names import require_columns
+from embedforest.tables.names import match_columns, plain_name
 
 JSON, ARROW = "application/json", "application/vnd.apache.arrow.stream"
 MAX_VALUES = 20_000_000  # rows x columns in a request; Arrow can describe far more rows than it has bytes
 MAX_EXPANDED_BYTES = 1 << 29
+MAX_EXPLAINED_VALUES = 1_000_000  # rows x columns x outputs
 FEW_ROWS = 4  # up to so many rows, `predict_one` for each beats building Arrow columns
 ROW_KEYS = ("rows", "dataframe_records", "dataframe_split", "instances", "inputs")
 
@@ -32,48 +34,127 @@ def _check_size(model: Model, rows: int) -> None:
         raise InputError(f"{rows:,} rows are too many for one request. Send them in several.")
 
 
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python would silently keep only the last of two values with one name."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        ((name, times),) = Counter(name for name, _ in pairs).most_common(1)
+        raise InputError(f"The body has {name[:100]!r} {times} times in one row or object. Send it once.")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _parsed(body: bytes) -> Any:
+    try:
+        return _DECODER.decode(body.decode(json.detect_encoding(body)))
+    except InputError:
+        raise
+    except UnicodeDecodeError as error:
+        raise InputError(f"The body is not JSON: byte {error.start:,} is not UTF-8. Encode it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"The body is not JSON: {error}") from None
+    except RecursionError:
+        raise InputError("The body is not JSON that can be read: it is nested too deeply.") from None
+    except ValueError:
+        raise InputError("The body has an integer with too many digits to read. Send a long ID as text.") from None
+
+
+def _all_are(kind: type, values: Any) -> bool:
+    return all(isinstance(value, kind) for value in values)
+
+
 def _records(key: str, value: Any) -> list[dict[str, Any]]:
     """Any of the accepted layouts as a list of rows."""
     try:
         if key == "dataframe_split":
-            return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
-        if isinstance(value, dict):
-            if not all(isinstance(column, list) for column in value.values()):
+            if _all_are(list, [value["columns"], value["data"], *value["data"]]):
+                names = list(map(str, value["columns"]))
+                return [_object(list(zip(names, row, strict=True))) for row in value["data"]]
+        elif isinstance(value, dict):
+            if not _all_are(list, value.values()):
                 return [value]
             return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-        if isinstance(value, list) and all(isinstance(row, dict) for row in value):
+        elif isinstance(value, list) and _all_are(dict, value):
             return value
+    except InputError:
+        raise
     except (KeyError, TypeError, ValueError):
         pass
     layout = '{"columns": [...], "data": [[...], ...]}' if key == "dataframe_split" else "a list of objects"
     raise InputError(f"{key!r} should be {layout}, with one value a column in every row.")
 
 
-def answer_json(model: Model, body: bytes) -> Answer:
-    try:
-        request = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The body is not JSON: {error}") from None
+def _shared_values(given: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
+    """Under the model's names."""
+    if not given:
+        return {}
+    others = {plain_name(name) for name in given.keys() - set(columns)}
+    wanted = [name for name in columns if name in given or (others and plain_name(name) in others)]
+    return {name: given[found] for name, found in match_columns(list(given), wanted, "'shared'").items()}
+
+
+def _named_rows(rows: list[dict[str, Any]], columns: Sequence[str]) -> list[dict[str, Any]]:
+    """The rows with the model's names for their columns. Each row may spell them in its own way."""
+    wanted, matches, named = set(columns), dict[tuple[str, ...], dict[str, str]](), []
+    for number, row in enumerate(rows):
+        if not row.keys() >= wanted:
+            if (names := tuple(row)) not in matches:
+                matches[names] = match_columns(names, columns, f"Row {number}")
+            row = {name: row[found] for name, found in matches[names].items()}
+        named.append(row)
+    return named
+
+
+def _wants_explanation(request: dict[str, Any]) -> bool:
+    """MLflow's clients send their options in `params`."""
+    params = request.get("params")
+    explain = request.get("explain", params.get("explain") if isinstance(params, dict) else None)
+    if explain is not None and not isinstance(explain, bool):
+        raise InputError("'explain' should be true or false.")
+    return bool(explain)
+
+
+def _explanation(model: Model, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(rows) * len(model.columns) * model.target.n_outputs > MAX_EXPLAINED_VALUES:
+        raise InputError(f"{len(rows):,} rows are too many to explain in one request. Send them in several.")
+    explained = model.explain({name: [row[name] for row in rows] for name in model.columns})
+    arrays = {name: getattr(explained, name).tolist() for name in ("contributions", "base", "scores")}
+    return {"columns": explained.columns} | arrays
+
+
+def _scored(model: Model, request: Any) -> dict[str, Any]:
     keys = [key for key in ROW_KEYS if key in request] if isinstance(request, dict) else []
-    if len(keys) != 1 or not isinstance(shared := request.get("shared", {}), dict):
-        raise InputError(f"The body should be an object with one of {', '.join(ROW_KEYS)}, and optionally shared.")
-    rows = _records(keys[0], request[keys[0]])
+    if len(keys) != 1:
+        raise InputError(f"The body should be an object with exactly one of {', '.join(ROW_KEYS)}.")
+    if not isinstance(shared := request.get("shared"), dict | None):
+        raise InputError("'shared' should be an object with one value a column.")
+    rows, columns = _records(keys[0], request[keys[0]]), model.columns
     _check_size(model, len(rows))
+    shared = _shared_values(shared or {}, columns)
     if len(rows) * len(str(shared)) > MAX_EXPANDED_BYTES:
         raise InputError("The shared values are too large for so many rows. Send fewer rows.")
+    own = [name for name in columns if name not in shared]
+    rows, content = _named_rows(rows, own), dict[str, Any]()
+    if _wants_explanation(request):
+        content["explanation"] = _explanation(model, [row | shared for row in rows])
     if len(rows) <= FEW_ROWS:
         predictions = [model.predict_one(row | shared) for row in rows]
     else:
-        own = [name for name in model.columns if name not in shared]
-        try:
-            columns = {name: [row[name] for row in rows] for name in own} or {"": [None] * len(rows)}
-        except KeyError as missing:
-            number = next(number for number, row in enumerate(rows) if missing.args[0] not in row)
-            require_columns(list(map(str, rows[number])), own, f"Row {number}")
-            raise
-        predictions = model.predict(columns, shared=shared).tolist()
-    content = {"predictions": predictions} | ({"classes": model.classes} if model.target.n_outputs > 1 else {})
-    return Answer(json.dumps(content, default=list).encode(), JSON, len(rows))
+        table = {name: [row[name] for row in rows] for name in own} or {"": [None] * len(rows)}
+        predictions = model.predict(table, shared=shared).tolist()
+    if model.target.n_outputs > 1:
+        content["classes"] = model.classes
+    return {"predictions": predictions} | content
+
+
+def answer_json(model: Model, body: bytes) -> Answer:
+    try:
+        content = _scored(model, _parsed(body))
+    except RecursionError:
+        raise InputError("A value is nested too deeply. Send single values, or flat lists of IDs.") from None
+    return Answer(json.dumps(content, default=list).encode(), JSON, len(content["predictions"]))
 
 
 def _is_compressed(message: pa.ipc.Message) -> bool:

@@ -1,9 +1,20 @@
 """The newest model at a location: a registry alias that moves, or a folder that is retrained."""
 
+from typing import NamedTuple
+
 from embedforest import storage
 from embedforest.serving import registry
+from embedforest.serving.compatibility import Changes, breaking_changes, unaccepted
 from embedforest.serving.model import Model
+from embedforest.serving.registry import Pinned
 from embedforest.serving.saved import MLFLOW_SCHEMES, load, read_settings
+
+
+class HeldBack(NamedTuple):
+    """A newer model that would break the present one's callers."""
+
+    version: str
+    changes: Changes
 
 
 class Follower:
@@ -11,25 +22,32 @@ class Follower:
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self.current = self._warmed(*self._newest())
+        self.held_back: HeldBack | None = None
+        newest = self._newest()
+        self.current = self._warmed(load(newest.location)), newest.version
 
-    def _newest(self) -> tuple[str, str]:
+    def _newest(self) -> Pinned:
         if self.location.startswith(MLFLOW_SCHEMES):
             return registry.pinned(self.location)
-        return self.location, str(read_settings(storage.absolute(self.location)).get("checksum"))[:12]
+        return Pinned(self.location, str(read_settings(storage.absolute(self.location)).get("checksum"))[:12])
 
     @staticmethod
-    def _warmed(location: str, version: str) -> tuple[Model, str]:
-        model = load(location)
+    def _warmed(model: Model) -> Model:
         blank = dict.fromkeys(model.columns)
         model.predict_one(blank)
         model.predict({name: [None] * 256 for name in blank})
-        return model, version
+        return model
 
-    def refresh(self) -> bool:
-        """Whether the model changed."""
-        location, version = self._newest()
-        if version == self.current[1]:
-            return False
-        self.current = self._warmed(location, version)
-        return True
+    def refresh(self) -> None:
+        """Switch to the newest model, unless it has a breaking change that the user hasn't accepted."""
+        newest, held = self._newest(), self.held_back
+        if newest.version == self.current[1]:
+            self.held_back = None
+            return
+        if held and held.version == newest.version and unaccepted(held.changes, newest.accepted) == held.changes:
+            return
+        model = load(newest.location)
+        if changes := unaccepted(breaking_changes(self.current[0], model), newest.accepted):
+            self.held_back = HeldBack(newest.version, changes)
+        else:
+            self.current, self.held_back = (self._warmed(model), newest.version), None

@@ -1,30 +1,42 @@
 """The HTTP server: JSON and Arrow bodies, MLflow's `/invocations`, health and Prometheus metrics."""
 
-import asyncio
 import hmac
 import ipaddress
+import json
 import logging
+import os
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
 import prometheus_client
 import uvicorn
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.routing import Route
 
 from embedforest.errors import InputError
 from embedforest.serving import bodies
+from embedforest.serving.deadlines import TimedProtocol
 from embedforest.serving.following import Follower
 
 INLINE_BYTES = 16_384  # a smaller body is scored on the event loop: handing it to a thread would take longer
 LATENCY_BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 0.5, 2.5)
+MAX_MESSAGE_LENGTH = 2_000
+DRAIN_SECONDS, EXIT_SECONDS = 15, 5  # on stopping: for the requests in progress, and then for the threads that score
 TOKEN_VARIABLE = "EMBEDFOREST_TOKEN"
 log = logging.getLogger("uvicorn.error")
+
+
+def _json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+    """In ASCII, since a client's column name may hold a lone surrogate, which UTF-8 can't encode."""
+    return Response(json.dumps(content), status, headers, bodies.JSON)
 
 
 class Service:
@@ -39,6 +51,9 @@ class Service:
         self.failed_swaps = prometheus_client.Counter(
             "embedforest_failed_swaps", "Checks for a new model that failed.", registry=registry
         )
+        prometheus_client.Gauge(
+            "embedforest_model_held_back", "1 while a newer model waits to be accepted.", registry=registry
+        ).set_function(lambda: follower.held_back is not None)
 
     def _authorise(self, request: Request) -> None:
         if self.token is not None:
@@ -50,10 +65,13 @@ class Service:
         chunks, size = [], int(request.headers.get("content-length", 0))
         if size <= self.max_body_bytes:
             size = 0
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > self.max_body_bytes:
-                    break
+            try:
+                async for chunk in request.stream():
+                    chunks.append(chunk)
+                    if (size := size + len(chunk)) > self.max_body_bytes:
+                        break
+            except ClientDisconnect:
+                raise HTTPException(408, "The connection ended before the body did.") from None
         if size > self.max_body_bytes:
             raise HTTPException(413, f"The body is over the limit of {self.max_body_bytes:,} bytes. Send fewer rows.")
         return b"".join(chunks)
@@ -66,10 +84,11 @@ class Service:
             raise HTTPException(415, f"Content-Type must be one of {', '.join(bodies.ANSWERS)}.")
         body, answer = await self._body(request), bodies.ANSWERS[media_type]
         model, version = self.follower.current
+        is_quick = len(body) <= INLINE_BYTES and b'"explain"' not in body
         try:
-            scored = answer(model, body) if len(body) <= INLINE_BYTES else await run_in_threadpool(answer, model, body)
+            scored = answer(model, body) if is_quick else await run_in_threadpool(answer, model, body)
         except InputError as error:
-            raise HTTPException(400, str(error)) from None
+            raise HTTPException(400, str(error)[:MAX_MESSAGE_LENGTH]) from None
         self.requests.labels("200").inc()
         self.rows.inc(scored.rows)
         self.seconds.observe(time.perf_counter() - started)
@@ -78,39 +97,60 @@ class Service:
     async def refusal(self, _: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         self.requests.labels(str(error.status_code)).inc()
-        return JSONResponse({"message": error.detail}, error.status_code, error.headers)
+        return _json_response({"message": error.detail}, error.status_code, error.headers)
+
+    async def failure(self, request: Request, _: Exception) -> Response:
+        return await self.refusal(request, HTTPException(500, "The server failed. Its log has the cause."))
 
     async def health(self, _: Request) -> Response:
-        return JSONResponse({"status": "ok", "version": self.follower.current[1]})
+        """A server that holds a model back still answers, so its status stays ok."""
+        content: dict[str, Any] = {"status": "ok", "version": self.follower.current[1]}
+        if held := self.follower.held_back:
+            content["held_back"] = {"version": held.version, "columns": list(held.changes)}
+        return _json_response(content)
 
     async def metrics(self, request: Request) -> Response:
         self._authorise(request)
         exposition = prometheus_client.generate_latest(self.registry)
         return Response(exposition, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def follow(self, poll_seconds: float) -> None:
-        while True:
-            await asyncio.sleep(poll_seconds)
+    def follow(self, poll_seconds: float, stopped: threading.Event) -> None:
+        follower = self.follower
+        while not stopped.wait(poll_seconds):
+            version, held = follower.current[1], follower.held_back
             try:
-                if await run_in_threadpool(self.follower.refresh):
-                    log.warning("Now serving version %s", self.follower.current[1])
+                follower.refresh()
             except Exception as error:  # whatever went wrong, the present model must keep serving
                 self.failed_swaps.inc()
-                log.warning("Still serving version %s: %s", self.follower.current[1], error)
+                log.warning("Still serving version %s: %s", version, error)
+            if follower.current[1] != version:
+                log.warning("Now serving version %s", follower.current[1])
+            elif follower.held_back and follower.held_back != held:
+                log.warning(
+                    "Version %s is held back: %s. Once callers are ready, restart the server, or for a registered "
+                    "model run `embedforest rollback --to VERSION --accept COLUMN`.",
+                    follower.held_back.version,
+                    "; ".join(follower.held_back.changes.values()),
+                )
 
     def app(self, poll_seconds: float) -> Starlette:
         @asynccontextmanager
         async def lifespan(_: Starlette) -> AsyncIterator[None]:
-            following = asyncio.create_task(self.follow(poll_seconds))
+            stopped = threading.Event()
+            threading.Thread(target=self.follow, args=[poll_seconds, stopped], daemon=True).start()
             yield
-            following.cancel()
+            stopped.set()
+            last_resort = threading.Timer(EXIT_SECONDS, os._exit, [1])  # a thread in a kernel can't be interrupted
+            last_resort.daemon = True
+            last_resort.start()
 
         routes = [
             *(Route(path, self.score, methods=["POST"]) for path in ("/invocations", "/predict")),
             *(Route(path, self.health) for path in ("/health", "/ping")),
             Route("/metrics", self.metrics),
         ]
-        return Starlette(routes=routes, exception_handlers={HTTPException: self.refusal}, lifespan=lifespan)
+        handlers = {HTTPException: self.refusal, Exception: self.failure}
+        return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
 
 
 def _is_loopback(host: str) -> bool:
@@ -120,8 +160,25 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def serve(location: str, host: str, port: int, token: str | None, max_body_bytes: int, poll_seconds: float) -> None:
+def serve(
+    location: str,
+    host: str,
+    port: int,
+    token: str | None,
+    max_body_bytes: int,
+    poll_seconds: float,
+    timeout_seconds: float,
+) -> None:
     if not token and not _is_loopback(host):
         raise InputError(f"Serving on {host!r} reaches beyond this machine, so it needs a token. Set {TOKEN_VARIABLE}.")
-    app = Service(Follower(location), token or None, max_body_bytes).app(poll_seconds)
-    uvicorn.run(app, host=host, port=port, access_log=False, proxy_headers=False, server_header=False)
+    uvicorn.run(
+        Service(Follower(location), token or None, max_body_bytes).app(poll_seconds),
+        host=host,
+        port=port,
+        http=partial(TimedProtocol, seconds=timeout_seconds),  # type: ignore[arg-type]
+        ws="none",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+    )

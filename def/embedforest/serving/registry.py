@@ -1,12 +1,15 @@
 """Finding models in MLflow. Scoring imports this only for a `models:/` or `runs:/` location."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from embedforest.errors import InputError
 from embedforest.redaction import redacted
+from embedforest.serving.compatibility import ACCEPTED_TAG
 
 MODEL_ARTIFACT = "model"
 DEFAULTS = {
@@ -62,11 +65,21 @@ def download(uri: str, folder: str) -> str:
         return os.path.join(mlflow.artifacts.download_artifacts(uri, dst_path=folder), "artifacts", MODEL_ARTIFACT)
 
 
-def pinned(uri: str) -> tuple[str, str]:
-    """The URI and number of the version that an alias points to now. Any other URI is already fixed."""
+class Pinned(NamedTuple):
+    location: str
+    version: str
+    accepted: Sequence[str] = ()  # the columns whose changes the user has accepted
+
+
+def accepted_columns(version: Any) -> list[str]:
+    return list(json.loads(version.tags.get(ACCEPTED_TAG, "[]")))
+
+
+def pinned(uri: str) -> Pinned:
+    """The version that an alias points to now. Any other URI is already fixed."""
     name, at, alias = uri.removeprefix("models:/").rpartition("@")
     if not at:
-        return uri, "fixed"
+        return Pinned(uri, "fixed")
     with asking_mlflow(f"provide {uri}") as mlflow:
-        version = str(mlflow.MlflowClient().get_model_version_by_alias(name, alias).version)
-    return f"models:/{name}/{version}", version
+        found = mlflow.MlflowClient().get_model_version_by_alias(name, alias)
+    return Pinned(f"models:/{name}/{found.version}", str(found.version), accepted_columns(found))
