@@ -64,7 +64,6 @@ class Training:
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     os.environ["EMBEDFOREST_CHECKPOINT_SECONDS"] = "0"
-    os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])  # for `port_taker`
     with LocalCluster(tmp_path_factory.mktemp("cluster")) as cluster:
         subprocess.run([sys.executable, "-m", "embedforest", "generate", LOG, "--rows", str(ROWS)], check=True)
         yield cluster

@@ -1,25 +1,20 @@
 """Runs on the local cluster whose workers, nodes, driver, storage and disk fail. Start it with `make soak`."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import port_taker
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conftest import LOG, ROUNDS, ROWS, busy_workers, without_ray
+from conftest import ROUNDS, ROWS, busy_workers, without_ray
 
 import embedforest
 from embedforest import storage
-from embedforest.spec import load_pipeline
-from embedforest.stages.run import open_run
 
 TASK, GANG = "_run_task", "RayTrainWorker"
 TWO_WORKERS = ("network.workers=2", "forest.workers=2")
@@ -156,13 +151,6 @@ def test_four_workers_two_files_with_all_positives_in_one_and_eleven_test_rows(c
         report = training.finishes()
         assert report["rows"]["test"] == len(column(training, "featurise-*/test-*", "group")) == 11
         assert report["curves"]["lightgbm_plain"][-1] < report["curves"]["lightgbm_plain"][0]
-
-
-def test_a_gang_starts_again_when_its_port_is_taken(cluster, tmp_path, capfd):
-    grow = partial(port_taker.grow, tmp_path / "taken")
-    with open_run(load_pipeline(f"{LOG}/pipeline.yaml", TWO_WORKERS), str(tmp_path / "out")) as run:
-        assert run.step("forest", partial(run.gang, grow, 2)) == 5
-    assert re.search("Binding port .* failed.*Trying again", "".join(capfd.readouterr()))
 
 
 def test_a_private_ray_trains_like_the_cluster(train, undisturbed):

@@ -113,6 +113,18 @@ def test_curves_are_live_and_a_failed_run_says_why(job, tmp_path):
     assert run.data.tags["mlflow.note.content"] == "    Stopped. s3://logs/*a* is damaged\n"
 
 
+@pytest.mark.parametrize("seed", [0, 1], ids=["same settings", "other settings"])
+def test_a_killed_run_is_ended_when_the_next_starts_in_its_folder(clicks, tmp_path, seed):
+    def started(folder, seed):
+        pipeline = load_pipeline(clicks[0] / "pipeline.yaml", [f"name={tmp_path.name}", f"seed={seed}"])
+        tracker = tracking.Tracker(pipeline, str(folder), {"train": find_files(pipeline.data.train)}, "job")
+        tracker._stop()  # and nobody ends its run, as after kill -9
+        return tracker.run_id
+
+    runs = started(tmp_path, 0), started(tmp_path / "elsewhere", 0), started(tmp_path, seed)
+    assert [mlflow.get_run(run).info.status for run in runs] == ["KILLED", "RUNNING", "RUNNING"]
+
+
 @pytest.mark.parametrize("outage", ["start", "midway", "end"])
 def test_an_outage_loses_nothing_and_leaves_one_run(job, clicks, tmp_path, monkeypatch, outage):
     report, model = clicks[1], embedforest.load(clicks[0] / "out/model")

@@ -3,16 +3,20 @@
 import json
 import multiprocessing
 import os
+import socket
+import threading
+import time
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 from conftest import command, free_port
 
 import embedforest
-from embedforest import InputError, spec, storage
+from embedforest import InputError, RunError, spec, storage
 from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, default_shape, engine_module, fit_forest
 from embedforest.gang import Gang
 from embedforest.tasks.metrics import Truth, loss, training_losses
@@ -139,6 +143,76 @@ def test_the_root_counts_every_workers_rows(in_gang, engine):
     jobs = [forest_job(engine, "regression", *(sample("regression", n, k) for k in (0, 1))) for n in (700, 300)]
     (forest, _), _ = in_gang(partial(_fit_own, jobs))
     assert forest.nodes.cover[0] == pytest.approx(1_000)
+
+
+def _listeners_while_fitting(jobs, gang):
+    """Rank 1 is slow after each gather, so that rank 0 is seen while it waits for a connection."""
+    seen, ended = set(), threading.Event()
+
+    def watch():
+        while not ended.wait(0.005):
+            seen.update(each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN")
+
+    def gather(value):
+        values = gang.gather(value)
+        time.sleep(0.1 * gang.rank)
+        return values
+
+    threading.Thread(target=watch).start()
+    try:
+        fit_forest(replace(jobs[gang.rank], rounds=2), replace(gang, gather=gather))
+    finally:
+        ended.set()
+    return seen
+
+
+def test_lightgbm_workers_listen_only_on_their_own_address(in_gang):
+    jobs = [forest_job("lightgbm", "binary", sample("binary", 500, k), sample("binary", 100, 2)) for k in (0, 1)]
+    assert in_gang(partial(_listeners_while_fitting, jobs))[0] == {"127.0.0.1"}
+
+
+def _leave_at_round_3(jobs, gang):
+    def point(_, step, __):
+        if step == 3 and gang.rank == 1:
+            raise RunError("left")
+
+    try:
+        return fit_forest(jobs[gang.rank], replace(gang, point=point))
+    except RunError as error:
+        return str(error)
+
+
+def test_a_lightgbm_worker_that_loses_another_says_so(in_gang):
+    jobs = [forest_job("lightgbm", "binary", sample("binary", 2_000, k), sample("binary", 500, 2)) for k in (0, 1)]
+    assert "lost another" in in_gang(partial(_leave_at_round_3, jobs))[0]
+
+
+def test_three_lightgbm_workers_grow_one_workers_trees_though_a_stranger_calls():
+    """Threads will do, since LightGBM keeps its network by thread."""
+    board, barrier, curves = [None] * 3, threading.Barrier(3, timeout=60), {}
+
+    def work(rank):
+        def gather(value):
+            if rank == 0 and isinstance(value, tuple) and isinstance(value[1], bytes):
+                with socket.create_connection(value[0]) as stranger:
+                    stranger.sendall(bytes(32))
+            board[rank] = value
+            barrier.wait()
+            values = list(board)
+            barrier.wait()
+            return values
+
+        curves[rank] = fit_forest(job(slice(rank, None, 3)), Gang(rank, 3, gather=gather))[1]
+
+    def job(rows):
+        params = {"feature_fraction": 1, "extra_trees": False}
+        return replace(forest_job("lightgbm", "regression", (codes[rows], labels[rows]), valid, params), rounds=10)
+
+    codes, labels = valid = sample("regression", 6_000, 0)
+    threads = [threading.Thread(target=work, args=[rank]) for rank in range(3)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert curves[0] == curves[1] == curves[2] == pytest.approx(fit_forest(job(slice(None)), Gang())[1], rel=1e-4)
 
 
 def one_hot_job(seed, params):

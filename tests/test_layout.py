@@ -25,7 +25,10 @@ ORDER = [
     "operations",
     "cli",
 ]
-HOMES = {"ray": ("stages/ray_", "operations/submit.py"), "torch": ("network/", "stages/checks.py")}
+HOMES = {
+    "ray": ("stages/ray_", "operations/submit.py"),
+    "torch": ("network/", "stages/checks.py", "stages/ray_gang.py"),
+}
 
 
 def test_imports_follow_the_layout():

@@ -2,22 +2,28 @@
 
 import errno
 import signal
+import sys
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from botocore.exceptions import ClientError
 from conftest import command
+from s3fs.errors import translate_boto_error
 from test_distributed import ENGINES, forest_job, sample
 
 import embedforest
 from embedforest import InputError, RunError, spec, storage
 from embedforest.forests import boosting
 from embedforest.gang import Gang
-from embedforest.stages import executor, lock, shuffle
+from embedforest.reporting import lineage
+from embedforest.stages import executor, limits, lock, shuffle
 from embedforest.stages import run as runs
 from embedforest.stages.budget import GB, ForestSize
 from embedforest.stages.clean import clean
@@ -41,6 +47,46 @@ def test_a_second_run_is_refused_until_the_first_ends(folder):
         held.confirm()
     with lock.locked(folder):
         pass
+
+
+def test_a_run_folder_can_be_copied_with_its_lock_to_s3_and_back(bucket, tmp_path):
+    with storage.writing(f"{bucket}/copied/.lock"):
+        pass
+    with lock.locked(f"{bucket}/copied") as held:
+        held.confirm()
+        (tmp_path / ".lock").mkdir()
+        (tmp_path / ".lock/1").write_bytes(storage.read_range(f"{bucket}/copied/.lock/1", 0, 32))
+    with lock.locked(str(tmp_path)), pytest.raises(lock.Busy), lock.locked(str(tmp_path)):
+        pass
+
+
+@pytest.mark.parametrize("winner", ["rival", "nobody"])
+def test_a_409_in_the_race_for_a_lease_goes_to_whoever_then_holds_it(bucket, monkeypatch, winner):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    lease = lock.Lease(f"{bucket}/race-{winner}")
+    write = lease.fs.pipe_file
+
+    def conflict_once(path, *_, **__):
+        monkeypatch.setattr(lease.fs, "pipe_file", write)
+        if winner == "rival":
+            write(path, b"rival")
+        answer = {"Error": {"Code": "ConditionalRequestConflict"}, "ResponseMetadata": {"HTTPStatusCode": 409}}
+        raise translate_boto_error(ClientError(answer, "PutObject"))
+
+    monkeypatch.setattr(lease.fs, "pipe_file", conflict_once)
+    with pytest.raises(lock.Busy) if winner == "rival" else nullcontext():
+        lease.acquire()
+    assert lease.fs.cat_file(lease.path) == (b"rival" if winner == "rival" else lease.token)
+
+
+@pytest.mark.parametrize("scheme", ["gs", "abfs", "nonesuch"])
+def test_a_store_without_its_driver_is_refused_by_name(scheme, monkeypatch):
+    for driver in ("gcsfs", "adlfs"):
+        monkeypatch.setitem(sys.modules, driver, None)
+    with pytest.raises(InputError, match=f"{scheme}:// locations can't be opened.*s3://"):
+        embedforest.train({"data": {"train": f"{scheme}://logs/clicks", "label": "y"}}, "out")
+    with pytest.raises(InputError, match=f"^{scheme}:// locations"):
+        embedforest.load(f"{scheme}://logs/model")
 
 
 def test_a_stalled_holder_is_replaced_and_then_cannot_commit(bucket, monkeypatch):
@@ -104,6 +150,68 @@ def test_a_lasting_failure_ends_in_advice(folder, error, attempts):
     assert len(calls) == attempts
 
 
+@pytest.mark.parametrize("seconds", [1, 250, 10_000])
+@pytest.mark.parametrize("advances", [False, True])
+def test_a_slow_failure_stops_unless_each_attempt_gets_further(monkeypatch, seconds, advances):
+    clock, calls = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=lambda _: None), []
+    monkeypatch.setattr(runs, "time", clock)
+
+    def work(report):
+        calls.append(1)
+        clock.now += seconds / 2
+        report("rows", len(calls) if advances else 5, 10)
+        clock.now += seconds / 2
+        if len(calls) < 10:
+            raise RunError("the cause")
+
+    survives = advances and seconds > 1
+    with nullcontext() if survives else pytest.raises(RunError, match="the cause"):
+        runs.Run(PIPELINE, "out", executor.Executor()).step("step", work)
+    assert len(calls) == (10 if survives else 4)
+
+
+def test_a_stage_is_done_again_when_the_source_changes(tmp_path, monkeypatch, request):
+    def stage_after(source):
+        (tmp_path / "module.py").write_text(source)
+        lineage.code_version.cache_clear()
+        return runs.Run(PIPELINE, str(tmp_path), executor.Executor()).stage("a", [], lambda *_: {"by": source})
+
+    monkeypatch.setattr(lineage, "PACKAGE", tmp_path)
+    request.addfinalizer(lineage.code_version.cache_clear)
+    assert stage_after("old") == stage_after("old")
+    assert stage_after("new").manifest["by"] == "new"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "1000000000"}),
+        ("0::/pod/job", {"pod/cpu.max": "300000 100000", "pod/memory.max": "1000000000", "pod/job/cpu.max": "max 1"}),
+        (
+            "2:cpu,cpuacct:/docker/a\n1:memory:/docker/a",
+            {
+                "cpu/cpu.cfs_quota_us": "300000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": str(2**63 - 4096),
+                "memory/docker/a/memory.limit_in_bytes": "1000000000",
+            },
+        ),
+    ],
+)
+def test_work_is_sized_by_a_containers_limits(tmp_path, monkeypatch, membership, files):
+    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "MEMBERSHIPS", tmp_path / "own")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    assert limits.local_cores() == 64
+    for name, text in (files | {"own": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    with executor.open_executor(1) as alone:
+        assert (alone.slots, alone.memory_each(2)) == (3, 0.5 * GB)
+        assert alone.gang(lambda gang: gang.threads, 1, print) == 3
+
+
 @pytest.mark.parametrize("shards", [1, 3, 4, 11])
 def test_the_shuffle_brings_every_row_to_its_shard_once_in_small_jobs(tmp_path, monkeypatch, shards):
     monkeypatch.setattr(shuffle, "FAN_OUT", 3)
@@ -149,6 +257,11 @@ def test_a_forest_that_dies_at_round_10_of_20_ends_with_20_trees(engine, tmp_pat
     assert forest.predict_codes(codes) == pytest.approx(whole.predict_codes(codes), abs=1e-4)
 
 
+def test_arrays_read_back_under_just_their_names(tmp_path):
+    storage.write_arrays(str(tmp_path / "a.npz"), {"weights_0": np.arange(3)})
+    assert list(storage.read_arrays(str(tmp_path / "a.npz"))) == ["weights_0"]
+
+
 def test_xgboost_grows_the_same_trees_from_external_memory():
     job = forest_job("xgboost", "binary", sample("binary", 3_000, 0), sample("binary", 500, 1))
     streamed = boosting.fit_forest(replace(job, external=True, rounds=15), Gang())[1]
@@ -187,6 +300,13 @@ def test_a_run_samples_to_its_budget_sees_changed_input_and_cleans_up(tmp_path, 
     assert train(False, "forest.memory_gb=0.0003") > 0.7
     (manifest,) = (tmp_path / "out/work").glob("lightgbm-*/manifest.json")
     assert 1_000 < storage.read_json(str(manifest))["rows"]["plain"] < 4_000
+    sampled = storage.read_json(str(tmp_path / "out/report.json"))["forest_rows"]["lightgbm"]["plain"]
+    assert sampled["used"] == storage.read_json(str(manifest))["rows"]["plain"] < 4_500 < sampled["available"]
+    with monkeypatch.context() as patch:  # the budget is under test, so the workers share this process
+        patch.setattr(runs, "open_executor", lambda *_: nullcontext(executor.Executor()))
+        train(False, "forest.memory_gb=0.0003", "forest.workers=8")
+    whole = storage.read_json(str(tmp_path / "out/report.json"))["forest_rows"]["lightgbm"]["plain"]
+    assert whole["used"] == whole["available"] == sampled["available"]
     assert train(True, "forest.memory_gb=0.0003") < 0.3
     (tmp_path / "out/work/notes.txt").write_text("mine")
     assert clean(str(tmp_path / "out")) > 10_000

@@ -1,10 +1,12 @@
 """Local folders and object stores behind one interface: every location is a path or URL that fsspec opens."""
 
+import glob
 import json
 import os
+import posixpath
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -20,7 +22,19 @@ Arrays = dict[str, np.ndarray]
 
 def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system and path of a location. Listings aren't cached, since other processes write there too."""
+    if not is_local(url):
+        _require_driver(url.partition("://")[0])
     return fsspec.core.url_to_fs(url, use_listings_cache=False)
+
+
+def _require_driver(scheme: str) -> None:
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except (ImportError, ValueError) as error:
+        raise InputError(
+            f"{scheme}:// locations can't be opened here ({str(error).rstrip('.')}). Use a local path or an s3:// URL; "
+            "AWS_ENDPOINT_URL points s3:// at any store that speaks S3."
+        ) from None
 
 
 def is_local(url: str) -> bool:
@@ -38,7 +52,19 @@ def absolute(location: str | os.PathLike[str], base: str = ".") -> str:
     if not is_local(url):
         return url.rstrip("/")
     joined = os.path.join(base, os.path.expanduser(url))
-    return os.path.abspath(joined) if is_local(joined) else joined.rstrip("/")
+    if not is_local(joined):
+        return joined.rstrip("/")
+    # After a link, .. is the parent of the link's target, which the name alone doesn't tell.
+    climbed, up, rest = f"{joined}/".rpartition("/../")
+    return os.path.abspath(f"{os.path.realpath(climbed + up)}/./{rest}".replace("//", "/") if up else joined)
+
+
+def canonical(url: str) -> str:
+    """One spelling for all the names of a place, whether it exists or not."""
+    if is_local(url):
+        return os.path.realpath(url)
+    fs, path = locate(url)
+    return fs.unstrip_protocol(posixpath.normpath(path))
 
 
 def is_failure(error: BaseException) -> bool:
@@ -54,8 +80,35 @@ def exists(url: str) -> bool:
 
 def remove(url: str) -> None:
     fs, path = locate(url)
-    if fs.exists(path):
+    if not is_local(url) and glob.has_magic(path):
+        remove_files([fs.unstrip_protocol(name) for name in fs.find(path)])
+    elif fs.exists(path):
         fs.rm(path, recursive=True)
+
+
+def remove_files(urls: Sequence[str]) -> None:
+    """Files of one file system. fsspec's `rm` is quicker for many, but would read * ? [ in a name as a glob."""
+    if not urls:
+        return
+    fs, paths = locate(urls[0])[0], [locate(url)[1] for url in urls]
+    if any(map(glob.has_magic, paths)):
+        for path in paths:
+            fs.rm_file(path)
+    else:
+        fs.rm(paths)
+
+
+def names_in(folder: str) -> list[str]:
+    """The files and folders directly in a folder, which need not exist."""
+    fs, path = locate(folder)
+    inside = [name.rstrip("/") for name in fs.ls(path, detail=False)] if fs.isdir(path) else []
+    return sorted(os.path.basename(name) for name in inside if name != path)
+
+
+def sizes(folder: str) -> dict[str, int]:
+    """The bytes of each file under a folder, by its path from there."""
+    fs, path = locate(folder)
+    return {name.removeprefix(f"{path}/"): info["size"] for name, info in fs.find(path, detail=True).items()}
 
 
 def reading(url: str) -> IO[bytes]:
@@ -108,7 +161,7 @@ def read_arrays(url: str) -> Arrays:
 
 def write_arrays(url: str, arrays: Mapping[str, Any]) -> None:
     with writing(url) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **arrays)
 
 
 def read_table(url: str, columns: list[str] | None = None) -> pa.Table:

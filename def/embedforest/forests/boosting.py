@@ -77,7 +77,8 @@ class Booster(Protocol):
     def add_round(self) -> np.ndarray:
         """Grow one more round, and return raw scores for this worker's validation rows."""
 
-    def n_rounds(self) -> int: ...
+    def n_rounds(self) -> int:
+        """The trees so far for each output."""
 
     def forest(self, rounds: int) -> Forest:
         """The first rounds' trees, without the offset."""
@@ -98,14 +99,6 @@ def ranking_objective(truth: Truth) -> Callable[[np.ndarray, Any], tuple[np.ndar
     """Gradients and curvatures of the pairwise squared error, in the form that both libraries call."""
     group = group_numbers(truth.groups)
     return lambda raw, _: (within_groups(raw.ravel() - truth.labels, group) * truth.weights, truth.weights)
-
-
-def refuse_reserved(engine: str, given: Mapping[str, Any], reserved: Sequence[str]) -> None:
-    if clash := sorted(set(given) & set(reserved)):
-        raise InputError(
-            f"forest.{engine} sets {', '.join(clash)}, which embedforest manages. Remove it; the number of rounds "
-            "is forest.rounds and early stopping is forest.patience."
-        )
 
 
 def engine_module(engine: str) -> Any:

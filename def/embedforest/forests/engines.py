@@ -15,9 +15,14 @@ PLAIN, STACK = "plain", "stack"
 
 def check_settings(settings: spec.Forest) -> None:
     """Those in the libraries' own words, which the pipeline's types can't check."""
-    for engine in settings.engine:
-        if engine != "random" and (params := getattr(settings, engine)):
+    for engine in ("lightgbm", "xgboost"):
+        if params := getattr(settings, engine):
             engine_module(engine).check_params(params)
+
+
+def listens_everywhere(engine: str) -> bool:
+    """Whether the engine's workers open ports on every interface, whatever address they are given."""
+    return engine == "xgboost"
 
 
 def tree_sets(settings: spec.Forest, engine: str, plain_columns: int) -> list[str]:

@@ -1,8 +1,7 @@
 """LightGBM over byte codes, data parallel across a gang."""
 
-import socket
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -18,8 +17,9 @@ from embedforest.forests.boosting import (
     ForestJob,
     Shape,
     ranking_objective,
-    refuse_reserved,
 )
+from embedforest.forests.lightgbm_network import networked
+from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
 from embedforest.gang import Gang
 from embedforest.trees import Forest
 
@@ -29,10 +29,20 @@ BINNING = {"max_bin": LEVELS + 2, "min_data_in_bin": 1, "feature_pre_filter": Fa
 RESERVED = (
     *BINNING,
     *("objective", "num_class", "metric", "num_iterations", "early_stopping_round", "sigmoid", "reg_sqrt"),
-    *("tree_learner", "machines", "num_machines", "local_listen_port", "pre_partition"),
-    *("monotone_constraints", "interaction_constraints", "feature_contri", "max_bin_by_feature"),  # they number columns
-    *("categorical_feature", "linear_tree", "zero_as_missing", "use_missing"),
+    *("tree_learner", "machines", "num_machines", "machine_list_filename", "local_listen_port", "time_out"),
+    *("pre_partition", "linear_tree", "zero_as_missing", "use_missing", "bin_construct_sample_cnt"),
 )
+EFFECTIVE = (
+    *("boosting", "data_sample_strategy", "learning_rate", "num_leaves", "max_depth", "extra_trees", "path_smooth"),
+    *("min_data_in_leaf", "min_sum_hessian_in_leaf", "min_gain_to_split", "max_delta_step", "lambda_l1", "lambda_l2"),
+    *("bagging_fraction", "bagging_freq", "feature_fraction", "feature_fraction_bynode"),
+    *("cegb_tradeoff", "cegb_penalty_split", "use_quantized_grad"),
+    *("seed", "bagging_seed", "feature_fraction_seed", "extra_seed", "deterministic"),
+    *("num_threads", "force_col_wise", "force_row_wise", "histogram_pool_size", "enable_bundle", "is_enable_sparse"),
+    *("verbosity", "device_type", "gpu_platform_id", "gpu_device_id", "gpu_device_id_list", "gpu_use_dp", "num_gpu"),
+)
+WITH_GOSS = ("top_rate", "other_rate")
+WITH_QUANTISED_GRADIENTS = ("num_grad_quant_bins", "quant_train_renew_leaf", "stochastic_rounding")
 REFERENCE_ROWS = 16 * (LEVELS + 1)
 _AS_FLOAT = np.append(np.arange(MISSING), np.nan).astype(np.float32)
 
@@ -43,12 +53,23 @@ def _by_main_name(params: Mapping[str, Any]) -> dict[str, Any]:
     main_names = {alias: name for name, spellings in aliases.items() for alias in spellings}
     if unknown := sorted(set(params) - set(main_names)):
         raise InputError(f"forest.lightgbm sets {', '.join(unknown)}, which LightGBM doesn't know. Check the spelling.")
-    return {main_names[name]: value for name, value in params.items()}
+    named = by_main_name("lightgbm", params, main_names)
+    if "bagging_fraction" in named and not _uses_goss(named):
+        named.setdefault("bagging_freq", 1)  # without which LightGBM ignores the fraction
+    return named
+
+
+def _uses_goss(named: Mapping[str, Any]) -> bool:
+    return "goss" in (named.get("boosting"), named.get("data_sample_strategy"))
 
 
 def check_params(params: Mapping[str, Any]) -> None:
     named = _by_main_name(params)
-    refuse_reserved("lightgbm", named, RESERVED)
+    refuse_harmful("lightgbm", named, RESERVED)
+    effective = {*EFFECTIVE, *(WITH_QUANTISED_GRADIENTS if named.get("use_quantized_grad") else ())}
+    if _uses_goss(named):
+        effective = (effective - {"bagging_fraction", "bagging_freq"}) | set(WITH_GOSS)
+    refuse_ignored("lightgbm", named, effective)
     if named.get("boosting", "gbdt") not in ("gbdt", "goss"):
         raise InputError("forest.lightgbm.boosting must be gbdt or goss: the others can't stop early on an offset.")
     try:
@@ -62,7 +83,7 @@ def footprint(params: Mapping[str, Any], shape: Shape, levels: np.ndarray) -> Fo
     """Half a byte for a column of up to 16 bins, else one. Each leaf keeps a histogram of two doubles a bin."""
     named = _by_main_name(params)
     copies = 1 + bool(named.get("force_row_wise"))
-    if "goss" in (named.get("boosting"), named.get("data_sample_strategy")):
+    if _uses_goss(named):
         copies += named.get("top_rate", 0.2) + named.get("other_rate", 0.1)
     row = np.where(levels < 16, 0.5, 1).sum() * copies
     return Footprint(float(row), float(named.get("num_leaves", shape.leaves) * (levels + 1).sum() * 16))
@@ -110,24 +131,8 @@ def _dataset(rows: CodeRows, reference: lightgbm.Dataset, params: dict[str, Any]
     return dataset
 
 
-def _network_params(gang: Gang) -> dict[str, Any]:
-    if gang.size == 1:
-        return {}
-    # The port is held until every rank has chosen one. It must not listen, or a quicker rank would connect to it.
-    with socket.socket() as probe:
-        probe.bind((gang.host, 0))
-        port = probe.getsockname()[1]
-        machines = gang.gather(f"{gang.host}:{port}")
-    return {
-        "tree_learner": "data",
-        "machines": ",".join(machines),
-        "num_machines": gang.size,
-        "local_listen_port": port,
-    }
-
-
 class _Booster:
-    def __init__(self, job: ForestJob, shape: Shape, gang: Gang) -> None:
+    def __init__(self, job: ForestJob, shape: Shape, gang: Gang, opened: ExitStack) -> None:
         self.task, self.n_outputs = job.target.task, job.target.n_outputs
         self.objective = ranking_objective(job.train.truth) if self.task == "ranking" else None
         params = {
@@ -141,7 +146,6 @@ class _Booster:
             "deterministic": True,
             "num_threads": gang.threads,
             "verbosity": -1,
-            "time_out": 10,
             "enable_bundle": bool(job.one_hots),
             "is_enable_sparse": False,
             **({} if "force_row_wise" in job.params else {"force_col_wise": True}),
@@ -160,13 +164,18 @@ class _Booster:
         reference = lightgbm.Dataset(_reference_rows(job), params=params).construct()
         train = _dataset(job.train, reference, params)
         valid = _dataset(job.valid, reference, params) if len(job.valid) else None
-        self.booster = lightgbm.Booster(params | _network_params(gang), train)
+        if gang.size > 1:
+            params |= {"tree_learner": "data", "num_machines": gang.size}
+        self.network = opened.enter_context(networked(gang))
+        with self.network.checked():
+            self.booster = lightgbm.Booster(params, train)
         if valid is not None:
             valid.reference = train
             self.booster.add_valid(valid, "valid")
 
     def add_round(self) -> np.ndarray:
-        self.booster.update(fobj=self.objective)
+        with self.network.checked():
+            self.booster.update(fobj=self.objective)
         linked = [np.empty(0)]
 
         def keep(predictions: np.ndarray, _: lightgbm.Dataset) -> tuple[str, float, bool]:
@@ -188,8 +197,5 @@ class _Booster:
 
 @contextmanager
 def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
-    running = _Booster(job, shape, gang)
-    try:
-        yield running
-    finally:
-        running.booster.free_network()
+    with ExitStack() as opened:
+        yield _Booster(job, shape, gang, opened)

@@ -4,6 +4,7 @@ The missing code is given as the highest value. One value declared missing would
 sparsely, at five bytes a value instead of two.
 """
 
+import json
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -24,8 +25,8 @@ from embedforest.forests.boosting import (
     ForestJob,
     Shape,
     ranking_objective,
-    refuse_reserved,
 )
+from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
 from embedforest.gang import Gang
 from embedforest.trees import Forest
 from embedforest.trees.nodes import MISSING_RIGHT
@@ -38,14 +39,28 @@ OBJECTIVES = {
 }
 RESERVED = (
     *("objective", "num_class", "eval_metric", "base_score", "booster", "tree_method", "max_bin", "multi_strategy"),
-    *("n_estimators", "num_boost_round", "early_stopping_rounds"),
+    *("n_estimators", "num_boost_round", "early_stopping_rounds", "updater", "process_type"),
 )
-ALIASES = {"eta": "learning_rate", "lambda": "reg_lambda", "random_state": "seed", "n_jobs": "nthread"}
+EFFECTIVE = (
+    *("learning_rate", "max_depth", "max_leaves", "grow_policy", "num_parallel_tree"),
+    *("gamma", "min_child_weight", "max_delta_step", "reg_lambda", "reg_alpha"),
+    *("subsample", "sampling_method", "colsample_bytree", "colsample_bylevel", "colsample_bynode"),
+    *("seed", "seed_per_iteration", "nthread", "device", "max_cached_hist_node", "verbosity"),
+)
+ALIASES = {
+    "eta": "learning_rate",
+    "lambda": "reg_lambda",
+    "alpha": "reg_alpha",
+    "min_split_loss": "gamma",
+    "random_state": "seed",
+    "n_jobs": "nthread",
+}
 
 
 def check_params(params: Mapping[str, Any]) -> None:
     """XGBoost only warns about a name it doesn't know, once it trains, so train on two rows."""
-    refuse_reserved("xgboost", params, RESERVED)
+    params = by_main_name("xgboost", params, ALIASES)
+    refuse_harmful("xgboost", params, RESERVED)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -58,6 +73,7 @@ def check_params(params: Mapping[str, Any]) -> None:
         if "are not used" in (message := str(warning.message)):
             names = message.partition("{")[2].partition("}")[0].strip()
             raise InputError(f"forest.xgboost sets {names}, which XGBoost doesn't know. Check the spelling.")
+    refuse_ignored("xgboost", params, EFFECTIVE)
 
 
 def footprint(params: Mapping[str, Any], shape: Shape, levels: np.ndarray) -> Footprint:
@@ -106,7 +122,7 @@ class _Booster:
             "seed": job.seed,
             "nthread": gang.threads,
             "verbosity": 0,
-            **{ALIASES.get(name, name): value for name, value in job.params.items()},
+            **by_main_name("xgboost", job.params, ALIASES),
             **({"num_class": self.n_outputs} if self.n_outputs > 1 else {}),
             "objective": OBJECTIVES[job.target.task],
             "base_score": 0.5,
@@ -116,17 +132,21 @@ class _Booster:
         self.train = _matrix(job, job.train, gang.threads, f"{folder}/train")
         self.valid = _matrix(job, job.valid, gang.threads, f"{folder}/valid", self.train)
         self.booster = xgboost.Booster(params, [self.train, self.valid])
+        self.parallel_trees = int(params.get("num_parallel_tree", 1))
+        device = json.loads(self.booster.save_config())["learner"]["generic_param"]["device"]
+        if device == "cpu" != params.get("device", "cpu"):
+            raise InputError("forest.xgboost.device asks for a GPU, but XGBoost finds none. Remove the setting.")
 
     def add_round(self) -> np.ndarray:
-        self.booster.update(self.train, self.n_rounds(), self.objective)
+        self.booster.update(self.train, self.booster.num_boosted_rounds(), self.objective)
         return self.booster.predict(self.valid, output_margin=True).reshape(-1, self.n_outputs)
 
     def n_rounds(self) -> int:
-        return self.booster.num_boosted_rounds()
+        return self.booster.num_boosted_rounds() * self.parallel_trees
 
     def forest(self, rounds: int) -> Forest:
         """The offset took the place of XGBoost's base score, so that is taken out again."""
-        nodes = Forest.from_xgboost(self.booster[:rounds]).nodes
+        nodes = Forest.from_xgboost(self.booster[: rounds // self.parallel_trees]).nodes
         forest = Forest(replace(nodes, missing=np.full_like(nodes.missing, MISSING_RIGHT)))
         base = forest.head(0).predict_codes(np.zeros((1, forest.n_columns), np.uint8))[0]
         return Forest.combine([(forest, 1.0, 0)], forest.n_columns, -base)

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -63,14 +64,19 @@ def commit() -> str | None:
     return get_git_commit(str(PACKAGE))
 
 
-def code_tags() -> dict[str, str]:
+@cache
+def code_version() -> str:
     """The digest covers every source file, so it also tells uncommitted edits apart."""
     sources = {path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
+    return f"{__version__}+{digest(sources)[:8]}"
+
+
+def code_tags() -> dict[str, str]:
     libraries = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
     tags = {
         "mlflow.source.name": "embedforest",
         "mlflow.source.git.commit": commit(),
-        "code.version": f"{__version__}+{digest(sources)[:8]}",
+        "code.version": code_version(),
         "code.libraries": ", ".join(f"{name} {number}" for name, number in libraries.items()),
     }
     return {name: value for name, value in tags.items() if value}

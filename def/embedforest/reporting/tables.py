@@ -42,6 +42,14 @@ def stage_rows(report: Mapping[str, Any]) -> list[Row]:
     ]
 
 
+def forest_rows(report: Mapping[str, Any]) -> list[Row]:
+    return [
+        {"trees": f"{engine} {name}", "rows used": rows["used"], "rows available": rows["available"]}
+        for engine, sets in report.get("forest_rows", {}).items()
+        for name, rows in sets.items()
+    ]
+
+
 def cell(title: str, value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
@@ -67,3 +75,5 @@ def print_report(report: Mapping[str, Any]) -> None:
         model_rows(report),
         f"* served. Losses on {rows['test']:,} test rows; deep_crossing = 100. Latency a row on one core.",
     )
+    if sampled := [row for row in forest_rows(report) if row["rows used"] < row["rows available"]]:
+        print_table(sampled, "These trained on a sample, to fit forest.memory_gb.")

@@ -21,7 +21,7 @@ from embedforest.spec import Pipeline
 
 SEND_SECONDS = 2.0
 ANSWER_SECONDS = 15.0  # how long a training that has ended waits for a silent server
-JOB_TAG, PARENT_TAG = "job", "mlflow.parentRunId"
+JOB_TAG, FOLDER_TAG, PARENT_TAG = "job", "folder_id", "mlflow.parentRunId"
 
 
 class Tracker:
@@ -31,15 +31,16 @@ class Tracker:
         self.mlflow, self.pipeline, self.files, self.name = quiet_mlflow(), pipeline, files, name
         self.out, self.experiment_id, self.run_id = out, "", ""
         self.settings = pipeline.model_dump(mode="json")
-        place = (socket.gethostname() * storage.is_local(out), out)
-        job = lineage.digest([place, self.settings, [lineage.files_digest(found) for found in files.values()]])
-        self.tags = {JOB_TAG: job, "out": redacted(out)}
+        host = socket.gethostname() if storage.is_local(out) else ""
+        job = lineage.digest([(host, out), self.settings, [lineage.files_digest(found) for found in files.values()]])
+        self.tags = {JOB_TAG: job, FOLDER_TAG: lineage.digest([host, storage.canonical(out)]), "out": redacted(out)}
         if callers := self.mlflow.active_run():
             self.tags[PARENT_TAG] = callers.info.run_id
         self._started, self._described, self._sent = now_ms(), False, 0
         self._points: list[Any] = []
         self._steps: set[tuple[str, int]] = set()
         self._abandoned = False
+        self._replaced: list[str] = []  # unfinished attempts at this same job, and their children
         self._failure: Exception | None = None
         self._ending, self._last_words = threading.Event(), dict[str, str]()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
@@ -82,6 +83,7 @@ class Tracker:
             client.log_batch(self.run_id, points)
             self._sent += len(points)
         if not self._described:
+            self._end_unfinished_attempts(client)
             log_settings(client, self.run_id, self.settings)
             client.log_inputs(self.run_id, lineage.datasets(self.pipeline.data.sources, self.files))
             self._described = True
@@ -91,13 +93,21 @@ class Tracker:
             client.set_tag(self.run_id, "mlflow.note.content", self._last_words["cause"])
             client.set_terminated(self.run_id, self._last_words["status"])
 
-    def _delete_unfinished_attempts(self, client: Any) -> None:
-        """An attempt that was killed, or lost the server, would show as running for ever. This one replaces it."""
-        unfinished = f"tags.{JOB_TAG} = '{self.tags[JOB_TAG]}' and attributes.status = 'RUNNING'"
-        for run_id in {run.info.run_id for run in client.search_runs([self.experiment_id], unfinished)} - {self.run_id}:
-            for child in client.search_runs([self.experiment_id], f"tags.`{PARENT_TAG}` = '{run_id}'"):
-                client.delete_run(child.info.run_id)
-            client.delete_run(run_id)
+    def _end_unfinished_attempts(self, client: Any) -> None:
+        """One that was killed, or lost the server, would show as running for ever. This one now holds its folder."""
+        experiments = [self.experiment_id]
+        for tag in (FOLDER_TAG, JOB_TAG):  # release 0.1.0 wrote only the second
+            for run in client.search_runs(
+                experiments, f"tags.{tag} = '{self.tags[tag]}' and attributes.status = 'RUNNING'"
+            ):
+                if run.info.run_id == self.run_id:
+                    continue
+                family = [*client.search_runs(experiments, f"tags.`{PARENT_TAG}` = '{run.info.run_id}'"), run]
+                for each in family:
+                    if each.info.status == "RUNNING":
+                        client.set_terminated(each.info.run_id, "KILLED")
+                if run.data.tags.get(JOB_TAG) == self.tags[JOB_TAG]:
+                    self._replaced += [each.info.run_id for each in family]
 
     def _stop(self) -> str | None:
         """Send what is left. Returns the cause if that failed."""
@@ -118,7 +128,8 @@ class Tracker:
             raise InputError(f"MLflow at {redacted(self.mlflow.get_tracking_uri())} didn't take the run: {cause}.")
         nested = self.mlflow.active_run() is not None
         with asking_mlflow("take the run") as mlflow, mlflow.start_run(self.run_id, nested=nested):
-            self._delete_unfinished_attempts(mlflow.MlflowClient())
+            for run_id in self._replaced:
+                mlflow.MlflowClient().delete_run(run_id)
             mlflow.log_text(redacted(yaml.safe_dump(self.settings, sort_keys=False)), "pipeline.yaml")
             yield mlflow
 

@@ -6,7 +6,7 @@ from embedforest.reporting.tables import print_table
 from embedforest.reporting.tracking import log_table, mlflow_run
 from embedforest.serving.latency import measure_latency
 from embedforest.serving.saved import load
-from embedforest.stages.executor import local_cores
+from embedforest.stages.limits import local_cores
 from embedforest.stages.predict import files_for
 from embedforest.tables.sources import first_rows
 

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-import psutil
+import pyarrow as pa
+from threadpoolctl import ThreadpoolController
 
 from embedforest.gang import Gang, OnPoint
 from embedforest.reporting.progress import Report
 from embedforest.stages.isolated import in_own_process
+from embedforest.stages.limits import local_cores, local_memory
 
 # OpenMP threads spin while they wait, which makes training a hundred times slower when another program wants a core.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -24,10 +26,6 @@ Handle = TypeVar("Handle")
 MAX_THREADS = 4  # each holds a shard
 # torch and LightGBM bring two OpenMP runtimes that crash together: https://github.com/microsoft/LightGBM/issues/6595
 ISOLATE_TORCH = sys.platform == "darwin"
-
-
-def local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def in_order(started: Iterator[Handle], window: int, wait: Callable[[Handle], Result]) -> Iterator[Result]:
@@ -41,6 +39,7 @@ def in_order(started: Iterator[Handle], window: int, wait: Callable[[Handle], Re
 
 class Executor:
     pause_seconds = 5.0  # before a failed step is tried again
+    on_cluster = False
 
     @property
     def slots(self) -> int:
@@ -49,7 +48,7 @@ class Executor:
 
     def memory_each(self, workers: int) -> float:
         """The bytes that each worker of such a gang can count on."""
-        return psutil.virtual_memory().total / workers
+        return local_memory() / workers
 
     def map(self, function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
         """Results in the jobs' order. Arrow and the kernels release the GIL, so threads run side by side."""
@@ -75,13 +74,27 @@ class Executor:
 
 
 @contextmanager
+def _threads_within(cores: int) -> Iterator[None]:
+    """Arrow, OpenMP and BLAS size their pools by the host, and a container's quota then throttles every thread."""
+    pools, arrow_threads = ThreadpoolController(), pa.cpu_count()
+    limits = {pool["prefix"]: min(pool["num_threads"], cores) for pool in pools.info()}
+    pa.set_cpu_count(min(arrow_threads, cores))
+    try:
+        with pools.limit(limits=limits):
+            yield
+    finally:
+        pa.set_cpu_count(arrow_threads)
+
+
+@contextmanager
 def open_executor(workers: int, gpus: int = 0) -> Iterator[Executor]:
     """Ray when there are several workers or a cluster; otherwise this process, without importing Ray."""
     on_cluster = "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
-    if workers == 1 and not on_cluster:
-        yield Executor()
-        return
-    from embedforest.stages.ray_executor import connect
+    with _threads_within(local_cores()):
+        if workers == 1 and not on_cluster:
+            yield Executor()
+            return
+        from embedforest.stages.ray_executor import connect
 
-    with connect(workers, gpus, on_cluster) as executor:
-        yield executor
+        with connect(workers, gpus, on_cluster) as executor:
+            yield executor

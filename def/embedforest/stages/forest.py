@@ -13,7 +13,7 @@ import numpy as np
 
 from embedforest import spec, storage
 from embedforest.forests.boosting import CodePart, CodeRows, ForestJob
-from embedforest.forests.engines import PLAIN, STACK, grow_forest, tree_sets
+from embedforest.forests.engines import PLAIN, STACK, grow_forest, listens_everywhere, tree_sets
 from embedforest.gang import Gang
 from embedforest.reporting.progress import Report, say
 from embedforest.stages.budget import ForestSize
@@ -120,20 +120,31 @@ def _within_memory(run: Run, engine: str, n_outputs: int, name: str, trees: _Tre
 def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featurised: Stage, embedded: Stage) -> Stage:
     pipeline, settings, plain = run.pipeline, run.pipeline.forest, outline_of(features).levels
     names = tree_sets(settings, engine, len(plain))
+    levels, n_outputs = stack_levels(plain, scale_of(embedded).shape[1]), target_of(prepared).n_outputs
+    hidden = hidden_columns(pipeline, inputs_of(features))
+    both = {
+        PLAIN: _Trees(parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, plain),
+        STACK: _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", hidden, levels),
+    }
+    sets = {name: _within_memory(run, engine, n_outputs, name, both[name]) for name in names}
 
     def work(folder: str, report: Report) -> Manifest:
-        levels, n_outputs = stack_levels(plain, scale_of(embedded).shape[1]), target_of(prepared).n_outputs
-        hidden = hidden_columns(pipeline, inputs_of(features))
-        both = {
-            PLAIN: _Trees(parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, plain),
-            STACK: _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", hidden, levels),
-        }
-        sets = {name: _within_memory(run, engine, n_outputs, name, both[name]) for name in names}
         train = partial(_train, pipeline, engine, prepared, features, sets, folder)
-        return run.gang(train, settings.workers, report, gpu=engine == "xgboost" and settings.xgboost_on_gpu)
+        workers, gpu = settings.workers, engine == "xgboost" and settings.xgboost_on_gpu
+        if workers > 1 and listens_everywhere(engine) and not gpu and not run.executor.on_cluster:
+            say(f"{engine}: on one machine, its workers run as the threads of one process, which opens no port.")
+            workers = 1
+        available = {name: total_rows(both[name].train) for name in names}
+        return run.gang(train, workers, report, gpu=gpu) | {"available_rows": available}
 
-    keyed = settings.model_dump(include={"patience", "memory_gb", engine}) | {"rounds": settings.rounds_of(engine)}
-    return run.stage(engine, [embedded, keyed, names], work)
+    keyed = settings.model_dump(include={"patience", engine}) | {"rounds": settings.rounds_of(engine)}
+    return run.stage(engine, [embedded, keyed, {name: total_rows(sets[name].train) for name in names}], work)
+
+
+def rows_used(stage: Stage) -> dict[str, dict[str, int]]:
+    """For each set of trees, the rows that it trained on, and those it would have with memory enough."""
+    used, available = stage.manifest["rows"], stage.manifest["available_rows"]
+    return {name: {"used": used[name], "available": available[name]} for name in used}
 
 
 def forests_of(stage: Stage) -> dict[str, Forest]:

@@ -1,7 +1,9 @@
 """One writer for a folder, local or in an object store."""
 
 import _thread
+import errno
 import os
+import random
 import signal
 import threading
 import time
@@ -14,10 +16,12 @@ import filelock
 from embedforest import storage
 from embedforest.errors import InputError, RunError
 from embedforest.reporting.progress import say
+from embedforest.stages.outputs import require_replaceable
 
 BEAT_SECONDS = 3.0
 STALE_SECONDS = 30.0  # a lease that isn't renewed for so long may be taken over
 OUTAGE_SECONDS = 75.0  # a holder that can't renew for so long gives up
+CLAIMS = 3
 
 
 class Busy(InputError):
@@ -32,6 +36,11 @@ class Lock:
         """Call before each commit. Waits out a short outage, and raises RunError if the lock is lost."""
 
 
+def _is_conflict(error: OSError) -> bool:
+    status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return isinstance(error, FileExistsError) or error.errno == errno.EBUSY or status in (409, 412)
+
+
 class Lease(Lock):
     """Numbered objects, each made by a conditional write. The highest number holds the lease, and keeps rewriting it.
 
@@ -43,14 +52,19 @@ class Lease(Lock):
         self.fs, self.root = storage.locate(f"{folder}/.lock")
         self.renewed, self.taken_over = time.monotonic(), False
 
+    def _leases(self) -> list[str]:
+        return [name for name in storage.sizes(f"{self.folder}/.lock") if name.isdecimal()]
+
     def _holder(self) -> tuple[int, bytes]:
         try:
-            number = max((int(os.path.basename(path)) for path in self.fs.find(self.root)), default=0)
+            number = max(map(int, self._leases()), default=0)
             return number, self.fs.cat_file(f"{self.root}/{number}") if number else b""
         except FileNotFoundError:
             return 0, b""
 
     def acquire(self) -> None:
+        if self.fs.isfile(self.root) and not self.fs.size(self.root):
+            self.fs.rm_file(self.root)  # a local run's lock, copied here with its folder
         seen, since = self._holder(), time.monotonic()
         if seen[0]:
             say(f"{self.folder} is locked. Waiting up to {STALE_SECONDS:.0f} s to see if that run is still alive.")
@@ -60,11 +74,24 @@ class Lease(Lock):
             if seen[0] and seen != before:
                 raise Busy(self.folder)
         self.path = f"{self.root}/{seen[0] + 1}"
-        try:
-            self.fs.pipe_file(self.path, self.token, mode="create")
-        except FileExistsError:
-            raise Busy(self.folder) from None
+        self._claim()
         self.renewed = time.monotonic()
+
+    def _claim(self) -> None:
+        """S3 answers 409 while another write to the name is under way, and that write may yet fail."""
+        for _ in range(CLAIMS):
+            try:
+                self.fs.pipe_file(self.path, self.token, mode="create")
+                return
+            except OSError as error:
+                if not _is_conflict(error):
+                    raise
+            with suppress(FileNotFoundError):
+                if self.fs.cat_file(self.path) == self.token:  # our own write, which the client sent twice
+                    return
+                break
+            time.sleep(BEAT_SECONDS * random.random() / 3)
+        raise Busy(self.folder)
 
     def keep(self, ended: threading.Event) -> None:
         while not self.taken_over and not ended.wait(BEAT_SECONDS):
@@ -92,7 +119,14 @@ class Lease(Lock):
     def release(self) -> None:
         if time.monotonic() - self.renewed < STALE_SECONDS and not self.taken_over:
             with suppress(Exception):  # left behind, it only delays the next run
-                self.fs.rm(self.fs.find(self.root))
+                storage.remove_files([f"{self.folder}/.lock/{name}" for name in self._leases()])
+
+
+def _make_room_for_lock(path: str) -> None:
+    """Taking a lock empties its file. A folder of numbered files is a lease, copied here from an object store."""
+    if os.path.isdir(path) and all(name.isdecimal() for name in os.listdir(path)):
+        storage.remove(path)
+    require_replaceable(path, lambda _: False)
 
 
 @contextmanager
@@ -103,6 +137,7 @@ def locked(folder: str) -> Iterator[Lock]:
             yield lease
         return
     os.makedirs(folder, exist_ok=True)
+    _make_room_for_lock(f"{folder}/.lock")
     try:
         held = filelock.FileLock(f"{folder}/.lock", blocking=False).acquire()
     except filelock.Timeout:

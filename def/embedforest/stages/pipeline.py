@@ -20,7 +20,7 @@ from embedforest.stages.evaluate import Trained, evaluate
 from embedforest.stages.extent import guessed_extent, known_extent, require_room
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
-from embedforest.stages.forest import train_forest
+from embedforest.stages.forest import rows_used, train_forest
 from embedforest.stages.inspect import save_inspected
 from embedforest.stages.network import train_network
 from embedforest.stages.prepare import inputs_of, prepare, target_of
@@ -72,6 +72,7 @@ def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, A
         "loss": LOSS_NAMES[checked.task],
         **{key: trained.prepared.manifest[key] for key in ("rows", "rows_without_label", "test_digests")},
         "repeated_rows": trained.prepared.manifest.get("repeated_rows", 0),
+        "forest_rows": {engine: rows_used(stage) for engine, stage in trained.forests.items()},
         **results,
         "features": {**trained.prepared.manifest["inputs"], "counted": trained.features.manifest["counted"]},
         "seconds": dict(run.seconds),

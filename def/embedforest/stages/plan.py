@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import psutil
 import pyarrow.parquet as pq
 
 from embedforest import storage
@@ -22,6 +21,7 @@ from embedforest.stages.checks import check_pipeline, files_of
 from embedforest.stages.count_keys import key_limit
 from embedforest.stages.extent import Extent, guessed_extent
 from embedforest.stages.fit_features import SAMPLE_ROWS
+from embedforest.stages.limits import local_memory
 from embedforest.stages.parts import MAX_STOPPING_ROWS
 from embedforest.tables.sources import SourceFile, check_columns
 
@@ -122,7 +122,7 @@ def plan_pipeline(pipeline: Pipeline, memory_gb: float | None = None) -> list[St
         pipeline, files, inputs = check_pipeline(pipeline)
     if not any(file.rows for file in files["train"]):
         raise InputError(f"{pipeline.data.train} has no rows.")
-    available = memory_gb * GB if memory_gb else psutil.virtual_memory().total
+    available = memory_gb * GB if memory_gb else local_memory()
     return list(_stages(guessed_extent(pipeline, inputs, files, True), _text_bytes(files["train"], inputs), available))
 
 

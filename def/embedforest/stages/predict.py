@@ -1,5 +1,7 @@
 """Scoring files of any size into one Parquet file, in input order."""
 
+import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -13,13 +15,17 @@ from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.reporting.progress import progress
 from embedforest.serving.model import Model
-from embedforest.serving.saved import load
-from embedforest.stages.executor import local_cores, open_executor
+from embedforest.serving.saved import MLFLOW_SCHEMES, load
+from embedforest.stages.executor import open_executor
+from embedforest.stages.limits import local_cores
+from embedforest.stages.outputs import require_replaceable
 from embedforest.tables.columns import Column
+from embedforest.tables.listing import would_list
 from embedforest.tables.names import match_columns
 from embedforest.tables.sources import Piece, SourceFile, check_columns, deal_pieces, find_files, naming, read_piece
 
 JOB_ROWS, BATCH_ROWS, EXPLAINED_ROWS = 500_000, 65_536, 4_096
+MARK = "embedforest.predictions"  # a key in the Parquet footer
 
 
 def _outputs(model: Model, explain: bool, table: Any, threads: int = 1) -> dict[str, Column]:
@@ -65,6 +71,40 @@ def _kept_schema(files: Sequence[SourceFile], keep: Sequence[str]) -> pa.Schema:
         raise InputError(f"The input files disagree on the type of a --keep column: {error}") from None
 
 
+def _mark(schema: pa.Schema, rows: int) -> str:
+    """It no longer fits once a user has added columns or rows to the file."""
+    return json.dumps({"columns": schema.names, "rows": rows})
+
+
+def _holds_predictions(schema: pa.Schema, url: str) -> bool:
+    """Release 0.1.0 left no mark, so its files are known by having just the columns that would be written now."""
+    with storage.reading(url) as file:
+        try:
+            parquet = pq.ParquetFile(file)
+        except pa.ArrowInvalid:
+            return False
+        found, footer = parquet.schema_arrow, parquet.metadata
+    if mark := (footer.metadata or {}).get(MARK.encode()):
+        return mark.decode() == _mark(found, footer.num_rows)
+    return found.names == schema.names and not found.metadata
+
+
+def _check_out(out: str, location: str, source: str, files: Sequence[SourceFile], schema: pa.Schema) -> None:
+    hard_linked = os.path.exists(out) and storage.is_local(source) and any(os.path.samefile(out, f.url) for f in files)
+    if hard_linked or would_list(source, out):
+        raise InputError(
+            f"--out {out} is one of the input files, or would be read as one the next time. "
+            f"Choose a place outside {source}."
+        )
+    if not location.startswith(MLFLOW_SCHEMES):
+        folder = storage.absolute(location)
+        if os.path.basename(folder) == "model" and storage.canonical(out).startswith(f"{storage.canonical(folder)}/"):
+            raise InputError(
+                f"--out {out} lies in the model's folder, so rows would be shipped with it. Choose another."
+            )
+    require_replaceable(out, partial(_holds_predictions, schema))
+
+
 def predict_files(
     location: str,
     source: str,
@@ -79,13 +119,12 @@ def predict_files(
         raise InputError(f"--out {out} would hold Parquet, whatever its name says. End the name in .parquet.")
     model, keep = load(location), list(dict.fromkeys(keep))
     files = files_for(model, source, keep, header)
-    if out in (file.url for file in files):
-        raise InputError(f"--out {out} is one of the input files. Choose another name.")
     empty = pa.table(_outputs(model, explain, {name: [] for name in model.columns}))
     if clash := set(keep) & set(empty.column_names):
         raise InputError(f"--keep {clash.pop()} would clash with the output's own column. Rename it in the input.")
     kept, jobs = _kept_schema(files, keep), deal_pieces(files, BATCH_ROWS if explain else JOB_ROWS, workers)
     schema, total, done = pa.schema([*kept, *empty.schema]), sum(file.rows for file in files), 0
+    _check_out(out, location, source, files, schema)
     with open_executor(workers) as executor, progress("predict") as report, storage.writing(out) as file:
         results: Iterable[Iterable[pa.Table]] = (_scored(model, explain, kept, local_cores(), job) for job in jobs)
         if workers > 1:
@@ -95,4 +134,5 @@ def predict_files(
                 writer.write_table(table)
                 done += table.num_rows
                 report("predict", done, max(done, total))
+            writer.add_key_value_metadata({MARK: _mark(schema, done)})
     return done

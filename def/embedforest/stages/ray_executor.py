@@ -17,7 +17,8 @@ from unittest import mock
 from embedforest.errors import InputError, RunError
 from embedforest.gang import Gang, OnPoint
 from embedforest.reporting.progress import Report, progress
-from embedforest.stages.executor import Executor, Job, Result, in_order, local_cores
+from embedforest.stages.executor import Executor, Job, Result, in_order
+from embedforest.stages.limits import local_cores
 
 # A Ray that we start stays on loopback and reports to nobody. Ray reads these as it is imported.
 LOCAL_RAY = {

@@ -6,13 +6,18 @@ import itertools
 import logging
 import os
 import pickle
+import re
+import socket
 import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
+
+import psutil
 
 from embedforest import storage
 from embedforest.errors import InputError, RunError
@@ -21,6 +26,8 @@ from embedforest.reporting.progress import Report
 
 REPORT_SECONDS = 0.5
 GRACE_SECONDS = 20.0  # for Ray Train to give back a group's CPUs
+TORCH_WAIT = timedelta(minutes=30)  # for another worker
+MAX_CAUSE_LENGTH = 500
 
 
 class _Hub:
@@ -51,8 +58,44 @@ def explained(error: BaseException) -> BaseException:
     """A worker's error as the driver raises it. What a failed peer makes a library raise can't be told from a bug."""
     if isinstance(error, InputError | RunError | PermissionError) or getattr(error, "errno", 0) == errno.ENOSPC:
         return error
-    cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-    return RunError(f"A worker {'could not use storage' if storage.is_failure(error) else 'failed'} ({cause})")
+    return RunError(f"A worker {'could not use storage' if storage.is_failure(error) else 'failed'} ({_cause(error)})")
+
+
+def _cause(error: BaseException) -> str:
+    """One line. Ray passes a remote error on as a traceback, in which the last exception is the one that counts."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", f"{type(error).__name__}: {error}").strip()
+    remote = re.findall(r"^[\w.()]*(?:Error|Exception)\)?: .+", text.partition("\n")[2], re.MULTILINE)
+    return remote[-1] if remote else " ".join(text.split())[:MAX_CAUSE_LENGTH]
+
+
+def group_failure(error: BaseException) -> RunError:
+    """Why Ray Train gave a worker group up, when no worker lived to say."""
+    import ray
+
+    failures = getattr(error, "worker_failures", {}).values()
+    inner = getattr(error, "controller_failure", next(iter(failures), error))
+    inner = getattr(inner, "health_check_failure", inner)
+    if isinstance(inner, ray.exceptions.RayActorError):
+        return RunError(f"A worker died: its node may be lost or out of memory ({_cause(inner)})")
+    return RunError(f"The workers {'stopped' if failures else 'could not start'} ({_cause(inner)})")
+
+
+def _join_process_group(gang: Gang) -> None:
+    """Gloo, on this node's address. By default torch's store listens on every interface, and Gloo on whichever one
+    the host's name resolves to: https://github.com/ray-project/ray/issues/37461
+    """
+    from torch import distributed
+
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == gang.host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    port, descriptor = None, None
+    if gang.rank == 0:
+        listener = socket.create_server((gang.host, 0), family=socket.AF_INET6 if ":" in gang.host else socket.AF_INET)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    host, port = gang.gather((gang.host, port))[0]
+    store = distributed.TCPStore(host, port, gang.size, gang.rank == 0, TORCH_WAIT, master_listen_fd=descriptor)
+    distributed.init_process_group("gloo", store=store, rank=gang.rank, world_size=gang.size, timeout=TORCH_WAIT)
 
 
 def _run_worker(config: dict[str, Any]) -> None:
@@ -86,8 +129,11 @@ def _run_worker(config: dict[str, Any]) -> None:
     size, host = context.get_world_size(), ray.util.get_node_ip_address()
     try:
         function = pickle.loads(config["function"])
+        gang = Gang(rank, size, host, config["threads"], gather, report, point, all_reduce)
+        if config["gloo"]:
+            _join_process_group(gang)
         report("workers started", 0, 1)  # so that rates leave the start-up out
-        result = function(Gang(rank, size, host, config["threads"], gather, report, point, all_reduce))
+        result = function(gang)
     except Exception as error:
         logging.getLogger(__name__).exception("Worker %d failed", rank)
         ray.get(hub.post.remote("error", explained(error)))
@@ -110,13 +156,15 @@ def run_gang(
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     trainer: Any = DataParallelTrainer
-    if torch:
+    gpu = "GPU" in resources
+    if torch and gpu:
         from ray.train.torch import TorchTrainer as trainer  # type: ignore[no-redef]
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     hub: Any = ray.remote(num_cpus=0)(_Hub).options(max_concurrency=10_000).remote(workers)
     # As bytes, so that Ray Train's controller and helper actors don't each import the training libraries.
     config = {"function": pickle.dumps(function), "hub": hub, "threads": int(resources["CPU"])}
-    scaling = ray.train.ScalingConfig(num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources)
+    config["gloo"] = torch and not gpu and workers > 1
+    scaling = ray.train.ScalingConfig(num_workers=workers, use_gpu=gpu, resources_per_worker=resources)
     failures: Any = ray.train.FailureConfig(controller_failure_limit=start_attempts - 1)  # type: ignore[call-arg]
 
     def fit() -> None:
@@ -127,9 +175,9 @@ def run_gang(
                 run = ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=failures)
                 trainer(_run_worker, train_loop_config=config, scaling_config=scaling, run_config=run).fit()
         except Exception as error:
-            lost = RunError("A worker died or never started: its node may be lost or out of memory")
+            explain = group_failure if isinstance(error, ray.train.TrainingFailedError) else explained
             if not ended.is_set():
-                hub.post.remote("error", lost if isinstance(error, ray.train.TrainingFailedError) else explained(error))
+                hub.post.remote("error", explain(error))
 
     ended, fitting = threading.Event(), threading.Thread(target=fit, daemon=True)
     fitting.start()

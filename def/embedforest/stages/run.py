@@ -1,6 +1,7 @@
 """A run's folder: how stages commit to it, and resume after a failure."""
 
 import errno
+import math
 import threading
 import time
 import uuid
@@ -10,18 +11,20 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
-from embedforest import __version__, storage
+from embedforest import storage
 from embedforest.errors import InputError, RunError
 from embedforest.gang import CHECKPOINT_SECONDS, Gang, OnPoint
-from embedforest.reporting.lineage import digest
+from embedforest.reporting.lineage import code_version, digest
 from embedforest.reporting.progress import Report, progress, say
 from embedforest.spec import Pipeline
 from embedforest.stages.executor import Executor, Job, Result, open_executor
 from embedforest.stages.lock import Lock, locked
 from embedforest.stages.memory import with_peak
+from embedforest.stages.outputs import check_run_folder
 
 Manifest = dict[str, Any]
-ATTEMPTS, FORGET_SECONDS = 4, 600.0  # a step gives up at so many failures within so long
+ATTEMPTS, FORGET_SECONDS = 4, 600.0  # see `_Failures`
+UNFINISHED = "unfinished.json"  # in a stage's scratch folder from its start, which shows `clean` that it is ours
 RESUME = "Finished work is kept: run the same command again to resume."
 _reading = threading.Lock()
 
@@ -79,6 +82,29 @@ def once(gang: Gang, marker: str, work: Callable[[], Any]) -> Any:
 
 
 @dataclass
+class _Failures:
+    """A step gives up at `ATTEMPTS` failures. One is forgotten when it is old and the step has since got further.
+
+    So a long step outlives any number of lost nodes, but one that always fails at the same point stops.
+    """
+
+    times: list[float] = field(default_factory=list)
+    furthest: dict[str, float] = field(default_factory=dict)  # the most rows done in any attempt, by part of the step
+    advanced_at: float = -math.inf
+
+    def watch(self, report: Report, part: str, done: float, total: float) -> None:
+        if done > self.furthest.get(part, 0):
+            self.furthest[part], self.advanced_at = done, time.monotonic()
+        report(part, done, total)
+
+    def add(self) -> int:
+        """Count a failure, and return how many are remembered."""
+        now = time.monotonic()
+        self.times = [at for at in self.times if at >= self.advanced_at or now - at < FORGET_SECONDS] + [now]
+        return len(self.times)
+
+
+@dataclass
 class Run:
     pipeline: Pipeline
     out: str
@@ -92,21 +118,21 @@ class Run:
 
     def step(self, name: str, work: Callable[[Report], Result]) -> Result:
         """Do `work` and measure it. It is called again after a worker or remote storage has failed."""
-        started, failures = time.monotonic(), list[float]()
+        started, failures = time.monotonic(), _Failures()
         self._step_id, self._worker_peak = uuid.uuid4().hex, 0
         _begin_step(self._step_id)
         while True:
             self.lock.confirm()
             try:
                 with progress(name) as report:
-                    result, peak = with_peak(partial(work, report))
+                    result, peak = with_peak(partial(work, partial(failures.watch, report)))
                 break
             except Exception as error:
-                failures = [at for at in failures if time.monotonic() - at < FORGET_SECONDS] + [time.monotonic()]
-                if len(failures) == ATTEMPTS or not self._may_pass(error):
+                count = failures.add()
+                if count == ATTEMPTS or not self._may_pass(error):
                     raise
                 say(f"{name}: {str(error).rstrip('.')}. Trying again.")
-                time.sleep(self.executor.pause_seconds * len(failures))
+                time.sleep(self.executor.pause_seconds * count)
         self.lock.confirm()
         self.seconds[name] = time.monotonic() - started
         self.peak_bytes[name] = {"driver": peak, "worker": self._worker_peak}
@@ -118,17 +144,22 @@ class Run:
         return isinstance(error, RunError) or (not storage.is_local(self.out) and storage.is_failure(error))
 
     def stage(self, name: str, inputs: list[Any], work: Callable[[str, Report], Manifest]) -> Stage:
-        """Do `work` in a folder keyed by the stages and settings in `inputs`, unless its manifest is already there.
+        """Do `work` in a folder keyed by this code and the stages and settings in `inputs`, unless it is finished.
 
         The manifest is written last, and readers follow it, so files left by a failed attempt are never read. It gets
         a new id each time, so a stage that is done again outdates those after it.
         """
         keyed = [each.manifest["id"] if isinstance(each, Stage) else each for each in inputs]
-        folder = f"{self.out}/work/{name}-{digest([__version__, keyed])}"
+        folder = f"{self.out}/work/{name}-{digest([code_version(), keyed])}"
+
+        def start(report: Report) -> Manifest:
+            storage.write_json(scratch(folder, UNFINISHED), {})
+            return work(folder, report)
+
         if storage.exists(f"{folder}/manifest.json"):
             say(f"{name}: reused from an earlier run")
         else:
-            manifest = self.step(name, partial(work, folder))
+            manifest = self.step(name, start)
             manifest |= {"id": self._step_id, "seconds": self.seconds[name], "peak_bytes": self.peak_bytes[name]}
             storage.write_json(f"{folder}/manifest.json", manifest)
             storage.remove(scratch(folder, ""))
@@ -161,7 +192,12 @@ class Run:
         results = storage.read_json(url) if storage.exists(url) else []
         if results:
             say(f"{step}: resuming after job {len(results)} of {len(jobs)}")
-        for result in self.map(step, function, jobs[len(results) :], rows[len(results) :], report):
+        skipped = sum(rows[: len(results)])
+
+        def report_all(part: str, done: float, total: float) -> None:
+            report(part, skipped + done, skipped + total)
+
+        for result in self.map(step, function, jobs[len(results) :], rows[len(results) :], report_all):
             results.append(result)
             if len(results) == len(jobs) or time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
                 storage.write_json(url, results)
@@ -183,6 +219,7 @@ class Run:
 def open_run(pipeline: Pipeline, out: str) -> Iterator[Run]:
     """Lock `out` and get the workers. Failures that aren't the input's fault become a RunError."""
     try:
+        check_run_folder(out, pipeline.data.sources)
         with locked(out) as lock, open_executor(pipeline.workers, pipeline.gpus) as executor:
             yield Run(pipeline, out, executor, lock)
     except KeyboardInterrupt:

@@ -62,6 +62,12 @@ def read_lightgbm(model: Any) -> Nodes:
     )
 
 
+def lightgbm_names(model: Any) -> list[str]:
+    """The columns' names, in which LightGBM has put _ for each space; none if it made them up."""
+    names = getattr(model, "booster_", model).feature_name()
+    return [] if names == [f"Column_{number}" for number in range(len(names))] else names
+
+
 def _clear_of_zero(threshold: np.ndarray) -> np.ndarray:
     """LightGBM reads every value within ZERO of 0 as 0, so a threshold in that band acts as one at its edge."""
     edge = np.where(threshold < 0, np.nextafter(-ZERO, -1), ZERO)

@@ -48,6 +48,11 @@ def read_xgboost(model: Any) -> Nodes:
     return Nodes.from_links(fields, roots, output, base, int(learner["learner_model_param"]["num_feature"]))
 
 
+def xgboost_names(model: Any) -> list[str]:
+    """The columns' names, if it was trained with any."""
+    return list(_booster(model).feature_names or ())
+
+
 def _booster(model: Any) -> Any:
     if hasattr(model, "get_booster") and model.__sklearn_is_fitted__():
         if model.missing is not None and not np.isnan(model.missing):

@@ -139,7 +139,8 @@ class ExactTree(BaseEstimator):
         nodes, base = self._numbering.nodes, np.zeros(self.leaf_values_.shape[1])
         values = np.where(nodes.left < 0, self.leaf_values_[nodes.value.astype(np.intp)].T, 0)
         trees = [replace(nodes, value=value, output=nodes.output + k, base=base) for k, value in enumerate(values)]
-        return Forest(Nodes.combine([(tree, 1.0, 0) for tree in trees], nodes.n_columns, base))
+        names = list(getattr(self, "feature_names_in_", ()))
+        return Forest(Nodes.combine([(tree, 1.0, 0) for tree in trees], nodes.n_columns, base), names)
 
     def __sklearn_tags__(self) -> Tags:
         tags: Any = super().__sklearn_tags__()
