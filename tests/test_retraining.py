@@ -201,6 +201,21 @@ def test_a_plain_file_is_gated_on_rows_that_neither_model_learned_from(pipeline,
     assert tick()["gate"][-1]["reason"].endswith("--accept y")
 
 
+def test_several_impressions_a_request_are_no_drift_in_partitions_without_times(pipeline, tmp_path):
+    for day in range(8):
+        rng, request = np.random.default_rng(day), np.arange(400) // 10
+        user, x = rng.integers(10**6, size=40)[request], rng.normal(size=400)
+        table = {
+            "user": user,
+            "age": rng.normal(size=40)[request],
+            "x": x,
+            "moved": rng.normal(size=400) + 2 * (day > 5),
+        }
+        write_day(str(tmp_path / "log"), day, pa.table(table | {"y": x + rng.normal(size=400) > 0}))
+    _, tick = pipeline({"label": "y"}, features={"category": ["user"], "numeric": ["age", "x", "moved"]})
+    assert [row["column"] for row in tick()["drift"] if row["drifted"]] == ["moved"]
+
+
 def test_a_reused_network_never_trained_on_the_rows_that_judge_it(pipeline, tmp_path, monkeypatch):
     """Without `data.time`, so the partitions give the order."""
     features = FEATURES | {"text": ["keyword"], "grams": 512, "linear_score": True}

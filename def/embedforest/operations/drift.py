@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.features.featuriser import Featuriser
+from embedforest.features.rows import Inputs
 from embedforest.reporting.tables import Row
-from embedforest.stages.parts import Part, field_name, matrix_of, packed_rows
+from embedforest.stages.parts import Part, field_name, matrix_of, packed_rows, table_of
 from embedforest.tables.columns import ITEM_SEPARATOR, decoded
 
 SAMPLE_ROWS, BINS = 50_000, 10
@@ -25,6 +26,13 @@ def sample_of(jobs: Sequence[tuple[Part, np.ndarray | None]]) -> pa.Table:
         if sum(map(len, tables)) >= SAMPLE_ROWS:
             break
     return pa.concat_tables(tables).slice(0, SAMPLE_ROWS)
+
+
+def in_file_order(inputs: Inputs, raw: pa.Table) -> pa.Table:
+    """Raw rows in the columns of prepared ones, with each row's place as its time."""
+    fields = {field_name(field): inputs.strings(raw[name], field) for field, name in enumerate(inputs.fields)}
+    numbers, places = inputs.numbers({name: raw[name] for name in inputs.columns}, len(raw)), np.arange(len(raw))
+    return table_of(fields | {"numbers": numbers, "time": places, "group": places})
 
 
 def stability_index(before: np.ndarray, after: np.ndarray) -> float:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from embedforest.features.rows import Inputs
 from embedforest.operations.window import Window
 from embedforest.spec import Data
-from embedforest.tables.columns import as_numbers, as_seconds, as_strings
+from embedforest.tables.columns import as_numbers, as_seconds
 from embedforest.tables.sampling import spread_sample
 
 NEWEST_PARTITIONS, SPREAD_PARTITIONS = 7, 12  # those that are sampled
@@ -85,7 +85,7 @@ def _period(inputs: Inputs, name: str, table: pa.Table) -> Period:
     if name in inputs.timestamp:
         seconds = as_seconds(table[name], name, inputs.time_format, epoch=True)
         return number_period(seconds)._replace(size=None, spread=None)
-    return _field_period(as_strings(table[name], name, lists=name in inputs.lists), name in inputs.category)
+    return _field_period(inputs.strings(table[name], inputs.fields.index(name)), name in inputs.category)
 
 
 def profile_of(data: Data, window: Window, inputs: Inputs) -> Profile:

@@ -10,8 +10,6 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from embedforest import storage
 from embedforest.errors import InputError, RunError
 from embedforest.features.rows import Inputs
@@ -51,7 +49,6 @@ from embedforest.serving.model import Model
 from embedforest.serving.registry import asking_mlflow
 from embedforest.serving.saved import save_model
 from embedforest.spec import Pipeline, load_pipeline
-from embedforest.stages.canonical import canonical_rows
 from embedforest.stages.checks import check_pipeline
 from embedforest.stages.lock import Busy, locked
 from embedforest.stages.parts import parts_of
@@ -255,9 +252,7 @@ def _drift(splits: Splits, prepared: Stage, model: Model, verdict: Verdict, chan
     training, test = ([(part, None) for part in parts_of(prepared, split)] for split in ("train", "test"))
     data, inputs = splits.pipeline.data, model.featuriser.inputs
     if data.test and not (data.time or data.group):  # only the files' order shows which rows belong together
-        raw = spread_sample(splits.files["train"], list(dict.fromkeys(inputs.columns + data.columns)))
-        before = canonical_rows(splits.pipeline, inputs, raw, np.random.default_rng(0))
-        before = before.drop_columns("time").append_column("time", [np.arange(len(before))])
+        before = drift.in_file_order(inputs, spread_sample(splits.files["train"], inputs.columns))
     else:
         before = drift.sample_of(training)
     rows = drift.drift_rows(model.featuriser, before, drift.sample_of(verdict.rows or test))
