@@ -56,7 +56,7 @@ def kernels(folder, device):
 
     def our_grams():
         packed = inputs.pack(table)
-        tokenise(packed.data, packed.spans, 3, 3, stock.GRAMS)
+        tokenise(packed.data, packed.spans, 3, 3, stock.GRAMS, True)
 
     def their_grams():
         return [stock.HASHER.transform(table[name].to_pylist()) for name in stock.TEXTS]

@@ -28,7 +28,7 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None)
 def tokens_of(*columns, n_grams=N_GRAMS):
     inputs = Inputs([f"t{n}" for n in range(len(columns))], [], [], [], [])
     rows = inputs.pack(pa.table([pa.array(column, pa.string()) for column in columns], inputs.text))
-    return tokenise(rows.data, rows.spans, len(columns), len(columns), n_grams)
+    return tokenise(rows.data, rows.spans, len(columns), len(columns), n_grams, True)
 
 
 def grams_at(tokens, row, field=0):
@@ -60,7 +60,7 @@ def test_text_is_matched_regardless_of_case_and_unicode_form():
 def whole_hashes(column, lists=False):
     inputs = Inputs([], ["id"] * lists, ["id"] * (not lists), [], [])
     rows = inputs.pack(pa.table({"id": column}))
-    return tokenise(rows.data, rows.spans, 0, inputs.n_bags, 64).whole[:, 0].tolist()
+    return tokenise(rows.data, rows.spans, 0, inputs.n_bags, 64, True).whole[:, 0].tolist()
 
 
 def test_an_id_is_the_same_in_every_type():

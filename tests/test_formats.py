@@ -50,7 +50,7 @@ ROWS = pa.table(
 
 def seen(rows, inputs=INPUTS):
     """What the kernels see of each row."""
-    whole = tokenise(rows.data, rows.spans, len(inputs.text), inputs.n_bags, 64).whole
+    whole = tokenise(rows.data, rows.spans, len(inputs.text), inputs.n_bags, 64, True).whole
     return [(*hashes, *map(str, numbers)) for hashes, numbers in zip(whole.tolist(), rows.numbers, strict=True)]
 
 

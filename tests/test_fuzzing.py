@@ -33,7 +33,7 @@ HOSTILE = st.lists(st.sampled_from([bytes([b]) for b in b'a1 .0eE+-"\\N\n\x1f\0\
 def tokens_of(values, n_texts, n_bags):
     column = pa.array(values, pa.large_binary())
     rows = rows_of([column] * 3, np.empty((len(values), 0), np.float32))
-    return text.tokenise(rows.data, rows.spans, n_texts, n_bags, 1_000)
+    return text.tokenise(rows.data, rows.spans, n_texts, n_bags, 1_000, True)
 
 
 @seeded
@@ -96,7 +96,7 @@ def test_one_row_and_a_batch_read_any_value_alike(kind, value):
             rows = pack()
         except InputError as error:
             return "'x'" in str(error) or error
-        whole = text.tokenise(rows.data, rows.spans, len(inputs.text), inputs.n_bags, 64).whole
+        whole = text.tokenise(rows.data, rows.spans, len(inputs.text), inputs.n_bags, 64, True).whole
         return whole.tolist(), str(rows.numbers)
 
     assert outcome(lambda: inputs.pack_one({"x": value})) == outcome(

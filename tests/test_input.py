@@ -104,6 +104,10 @@ def test_files_that_differ_in_types_and_order_are_encoded_alike(prepared):
         (["spam", "spam.", "ham"], "spam", "spam"),
         (["1.0", "1", "0.0"], None, "1"),
         (["click", "click", "no click"], None, "click"),
+        (["relevant", "relevant", "irrelevant"], None, "relevant"),
+        (["Clicked", "Clicked", "unclicked"], None, "Clicked"),
+        (["Spam", "Spam", "NotSpam"], None, "Spam"),
+        (["match", "match", "didn't match"], None, "match"),
         (["fine", "fine", "fraud"], None, "fraud"),
         (["fine", "fine", "fraud"], "fine", "fine"),
     ],
@@ -199,9 +203,9 @@ def test_the_shipped_pipelines_and_the_manuals_example_are_valid(tmp_path):
 def test_test_rows_are_recognised_in_any_order_and_sharding(prepared, tmp_path):
     def digests(**columns):
         pq.write_table(pa.table(GOOD | columns), tmp_path / "test.parquet")
-        return prepared(GOOD, test=tmp_path / "test.parquet", shard_rows=9 + len(columns) * 40)[0].manifest[
-            "test_digests"
-        ]
+        train = GOOD | {"id": GOOD["id"] + 40}
+        stage, _ = prepared(train, test=tmp_path / "test.parquet", shard_rows=9 + len(columns) * 40)
+        return stage.manifest["test_digests"]
 
     first = digests()
     assert difference(first, digests(id=GOOD["id"][::-1].astype(str), y=GOOD["y"][::-1] * 1.0)) is None

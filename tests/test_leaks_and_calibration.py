@@ -6,20 +6,35 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn import metrics
 
+from embedforest.features.slots import Slots
 from embedforest.stages.parts import matrix_of
 from embedforest.tasks.blending import boosted_mixes, fit_blend, mean_mixes
 from embedforest.tasks.metrics import Truth, entropy, relative_loss, task_metrics
 from embedforest.tasks.target import Target
 
 
-@pytest.mark.parametrize("n_ids", [10**9, 40])
-def test_random_labels_give_the_base_rate(fit, n_ids):
+def assert_nothing_is_learned_from_random_labels(fit, tmp_path, n_ids):
     rng = np.random.default_rng(0)
     log = pd.DataFrame({"a": rng.integers(n_ids, size=30_000), "b": rng.integers(n_ids, size=30_000)})
     report, _ = fit(log.assign(y=rng.random(30_000) < 0.2), {"category": ["a", "b"]}, test_share=0.4)
+    # Early stopping can hide a leak from the test rows, so first ask what the training rows' own features know.
+    training = pq.read_table(list((tmp_path / "out").glob("work/featurise*/fit*")))
+    for feature in np.hstack([matrix_of(training, "codes", np.uint8), matrix_of(training, "linear", np.float32)]).T:
+        assert metrics.roc_auc_score(training["label"], feature) < 0.52, "a feature knows its row's own label"
     for model in report["models"].values():
         assert model["auc"] == pytest.approx(0.5, abs=0.02)
         assert model["loss"] == pytest.approx(entropy(model["label_rate"]), rel=0.004)
+
+
+@pytest.mark.parametrize("n_ids", [10**9, 3_000, 40])
+def test_random_labels_give_the_base_rate(fit, tmp_path, n_ids):
+    assert_nothing_is_learned_from_random_labels(fit, tmp_path, n_ids)
+
+
+def test_a_planted_leak_is_caught(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(Slots, "visible", lambda slots: np.ones((slots.count + 1, slots.count), np.float32))
+    with pytest.raises(AssertionError, match="own label"):
+        assert_nothing_is_learned_from_random_labels(fit, tmp_path, 3_000)
 
 
 @pytest.mark.parametrize("roles", [{}, {"time": "row"}])
@@ -36,7 +51,15 @@ def test_a_rows_label_never_moves_its_own_features(fit, tmp_path, roles, monkeyp
 
     def features(out, frame):
         kinds = {"category": ["id"], "text": ["text"], "combinations": 0}
-        fit(frame, kinds, out=out, valid=log, test=log, segment="name", **roles)
+        fit(
+            frame,
+            kinds,
+            out=out,
+            valid=log.assign(id=log.id + 40, row=1_000),
+            test=log.assign(id=log.id + 80, row=2_000),
+            segment="name",
+            **roles,
+        )
         parts = [*(tmp_path / out).glob("work/featurise*/fit*"), *(tmp_path / out).glob("work/featurise*/held*")]
         table = pq.read_table(parts).sort_by("segment")
         values = np.hstack([matrix_of(table, "codes", np.uint8), matrix_of(table, "linear", np.float32)])

@@ -37,6 +37,7 @@ class Tables(NamedTuple):
 
     n_texts: int
     n_bags: int
+    sorts_lists: bool
     n_free: int
     n_columns: int
     free_levels: np.ndarray
@@ -123,11 +124,12 @@ class Featuriser:
     @cached_property
     def tables(self) -> Tables:
         arrays = {name: array for name, array in self.to_arrays().items() if name in Tables._fields}
-        n_texts, n_bags = len(self.inputs.text), self.inputs.n_bags
-        return Tables(n_texts, n_bags, self.n_free, self.n_columns, level_counts(self.free_cuts), **arrays)
+        n_texts, n_bags, sorts = len(self.inputs.text), self.inputs.n_bags, self.inputs.sorts_lists
+        return Tables(n_texts, n_bags, sorts, self.n_free, self.n_columns, level_counts(self.free_cuts), **arrays)
 
     def tokenise(self, rows: Rows) -> Tokens:
-        return tokenise(rows.data, rows.spans, len(self.inputs.text), self.inputs.n_bags, len(self.gram_weights))
+        inputs, n_grams = self.inputs, len(self.gram_weights)
+        return tokenise(rows.data, rows.spans, len(inputs.text), inputs.n_bags, n_grams, inputs.sorts_lists)
 
     def parts(self, rows: Rows) -> Parts:
         return _parts(self.tables, rows)
@@ -150,7 +152,9 @@ class Featuriser:
 
 @kernel
 def _parts(tables: Tables, rows: Rows) -> Parts:
-    tokens = tokenise(rows.data, rows.spans, tables.n_texts, tables.n_bags, len(tables.gram_weights))
+    tokens = tokenise(
+        rows.data, rows.spans, tables.n_texts, tables.n_bags, len(tables.gram_weights), tables.sorts_lists
+    )
     keys = make_keys(tokens.whole, rows.numbers, tables.families)
     entries = find_entries(keys, tables.index)
     (n_rows, n_numbers), one_hots = rows.numbers.shape, tables.one_hots

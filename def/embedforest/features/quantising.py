@@ -6,6 +6,9 @@ from embedforest.jit import kernel
 
 MISSING = 255
 LEVELS = 255
+# Where cuts fall, as shares of a sample. Bins shrink towards both ends, since rare extremes often matter most.
+_TAIL = np.geomspace(1e-4, 0.02, 24, endpoint=False)
+_SHARES = np.concatenate([_TAIL, np.linspace(0.02, 0.98, LEVELS - 1 - 2 * len(_TAIL)), 1 - _TAIL[::-1]])
 
 
 def quantile_cuts(sample: np.ndarray) -> np.ndarray:
@@ -21,10 +24,9 @@ def quantile_cuts(sample: np.ndarray) -> np.ndarray:
         if len(distinct) > LEVELS:
             # Half of the cuts are quantiles of the rows and half of the distinct values, so that a column that is
             # mostly one value keeps its tail apart.
-            shares = np.arange(1, LEVELS // 2 + 1) / (LEVELS // 2 + 1)
-            by_rows = np.searchsorted(distinct, values[(shares * len(values)).astype(int)])
-            by_values = (shares - shares[0] / 2) * len(distinct)
-            below = np.setdiff1d(np.concatenate([by_rows, by_values.astype(int)]), len(distinct) - 1)
+            by_rows = np.searchsorted(distinct, values[(_SHARES[::2] * len(values)).astype(int)])
+            by_values = (_SHARES[1::2] * len(distinct)).astype(int)
+            below = np.setdiff1d(np.concatenate([by_rows, by_values]), len(distinct) - 1)
         middle = distinct[below] / 2 + distinct[below + 1] / 2
         column[: len(below)] = np.where(middle < distinct[below + 1], middle, distinct[below])
     return cuts

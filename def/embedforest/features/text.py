@@ -185,21 +185,40 @@ def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> 
 
 
 @inner_loop
-def _split_list(items: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> tuple[np.uint64, int, int]:
-    """Append a list's items. The hash of the whole is a sum, so it ignores their order."""
-    whole, start = _SEED, 0
+def _sort(values: np.ndarray) -> None:
+    """Shell sort, which needs no scratch memory and is quickest on the short lists that rows mostly hold."""
+    gap = len(values)
+    while gap > 1:
+        gap = gap // 3 | 1
+        for first in range(gap, len(values)):
+            value, at = values[first], first
+            while at >= gap and values[at - gap] > value:
+                values[at] = values[at - gap]
+                at -= gap
+            values[at] = value
+
+
+@inner_loop
+def _split_list(items: np.ndarray, n_grams: int, sort: bool, out: Tokens, g: int, w: int) -> tuple[np.uint64, int, int]:
+    """Append a list's items. The hash of the whole is a sum, so it ignores their order even if they aren't sorted."""
+    whole, start, end = _SEED, 0, w
     for at in range(len(items) + 1):
         if at == len(items) or items[at] == _SEPARATOR:
-            if at > start:
-                item = _hash_id(items[start:at])
-                out.grams[g], out.words[w], out.word_starts[w + 1] = _gram(item, n_grams), item, g + 1
-                whole, g, w = whole + item, g + 1, w + 1
+            item = _hash_id(items[start:at])
+            if item != _hash_id(items[:0]):
+                out.words[end] = item
+                whole, end = whole + item, end + 1
             start = at + 1
-    return whole, g, w
+    if sort:
+        _sort(out.words[w:end])
+    for word in range(w, end):
+        out.grams[g], out.word_starts[word + 1] = _gram(out.words[word], n_grams), g + 1
+        g += 1
+    return whole, g, end
 
 
 @kernel
-def tokenise(data: np.ndarray, spans: np.ndarray, n_texts: int, n_bags: int, n_grams: int) -> Tokens:
+def tokenise(data: np.ndarray, spans: np.ndarray, n_texts: int, n_bags: int, n_grams: int, sort_lists: bool) -> Tokens:
     """Tokens for `Rows.data` and `Rows.spans`, in one pass over the bytes.
 
     A value with the same span as the row above reuses its tokens, so a shared query is split once.
@@ -216,12 +235,12 @@ def tokenise(data: np.ndarray, spans: np.ndarray, n_texts: int, n_bags: int, n_g
         np.empty(room, np.uint64),
         np.empty(room + 1, np.int64),
     )
-    _split_rows(data, spans, n_texts, n_grams, out)
+    _split_rows(data, spans, n_texts, n_grams, sort_lists, out)
     return out
 
 
 @inner_loop
-def _split_rows(data: np.ndarray, spans: np.ndarray, n_texts: int, n_grams: int, out: Tokens) -> None:
+def _split_rows(data: np.ndarray, spans: np.ndarray, n_texts: int, n_grams: int, sort: bool, out: Tokens) -> None:
     (n_rows, n_fields, _), n_bags, whole, places = spans.shape, out.spans.shape[1], out.whole, out.spans
     out.word_starts[0] = 0
     g, w = np.int64(0), np.int64(0)
@@ -241,5 +260,5 @@ def _split_rows(data: np.ndarray, spans: np.ndarray, n_texts: int, n_grams: int,
                 if f < n_texts:
                     whole[i, f], g, w = _split_text(data[begin:end], n_grams, out, g, w)  # type: ignore[arg-type,assignment]
                 else:
-                    whole[i, f], g, w = _split_list(data[begin:end], n_grams, out, g, w)  # type: ignore[arg-type,assignment]
+                    whole[i, f], g, w = _split_list(data[begin:end], n_grams, sort, out, g, w)  # type: ignore[arg-type,assignment]
                 places[i, f, GRAM_END], places[i, f, WORD_END] = g, w

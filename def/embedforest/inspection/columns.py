@@ -9,7 +9,6 @@ from embedforest.features import linear, overlap
 from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.quantising import LEVELS
-from embedforest.features.rows import TIME_PARTS
 from embedforest.serving.model import Model
 
 # Sources that mix many input columns, in other shares for each row. They count from the end of the input columns.
@@ -49,9 +48,9 @@ class StackColumns:
         self.model, inputs = model, model.featuriser.inputs
         self.inputs = model.columns
         place = {name: number for number, name in enumerate(self.inputs)}
-        numbers = inputs.numeric + [name for name in inputs.timestamp for _ in TIME_PARTS]
-        parts = [f"{part}({quoted(name)})" for name in inputs.timestamp for part in TIME_PARTS]
-        names = [*map(quoted, inputs.fields + inputs.numeric), *parts]
+        numbers = [name for _, name in inputs.number_sources]
+        parts = [f"{part}({quoted(name)})" if part else quoted(name) for part, name in inputs.number_sources]
+        names = [*map(quoted, inputs.fields), *parts]
         # Fields, then numbers: what the featuriser calls atoms.
         self.atoms = [StackColumn(name, (place[of],)) for name, of in zip(names, inputs.fields + numbers, strict=True)]
         self.columns = list(self._plain(model.featuriser))

@@ -5,12 +5,15 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import numpy as np
+
 from embedforest import storage
 from embedforest.operations.profiles import Period, Profile
 from embedforest.operations.window import Order
 from embedforest.serving.model import Model
 from embedforest.serving.registry import accepted_columns, asking_mlflow
 from embedforest.serving.saved import load
+from embedforest.tables.times import epoch_seconds, epoch_unit_of
 
 HISTORY_TAG, AS_OF_TAG, PROFILED_TAG = "history", "as_of", "profiled"
 ARTIFACTS = "retraining"  # the folder of a tick's run that holds the next four
@@ -35,7 +38,18 @@ class History:
         return self.tested_until if self.caught_up else self.trained_until
 
     def tag(self) -> dict[str, str]:
-        return {HISTORY_TAG: json.dumps(asdict(self))}
+        return {HISTORY_TAG: json.dumps(asdict(self) | {"format": 2})}
+
+    @classmethod
+    def of_tag(cls, tag: str, time_format: str | None) -> "History":
+        """Format 1 has no `format` key, and kept times since 1970 in the log's own unit instead of in seconds."""
+        saved = json.loads(tag)
+        if saved.pop("format", 1) == 1 and saved["order"] == "time" and time_format is None:
+            names = [name for name, value in saved.items() if isinstance(value, float) and value]
+            times = np.array([saved[name] for name in names])
+            if unit := epoch_unit_of(times):
+                saved |= zip(names, epoch_seconds(times, "", unit).tolist(), strict=True)
+        return cls(**saved)
 
 
 def age_of(version: Any, as_of: datetime | None) -> timedelta:
@@ -57,8 +71,8 @@ class Champion:
 
     @classmethod
     def of(cls, version: Any, scratch: str) -> "Champion":
-        history = History(**json.loads(tag)) if (tag := version.tags.get(HISTORY_TAG)) else None
-        model = load(f"models:/{version.name}/{version.version}")
+        model, tag = load(f"models:/{version.name}/{version.version}"), version.tags.get(HISTORY_TAG)
+        history = History.of_tag(tag, model.featuriser.inputs.time_format) if tag else None
         profiled, accepted = PROFILED_TAG in version.tags, accepted_columns(version)
         return cls(str(version.version), version.run_id, model, history, scratch, profiled, accepted)
 

@@ -83,7 +83,7 @@ class Contest:
         changes = {"segment": segment, "shard_rows": shard_rows_of(pipeline.data, len(inputs.columns))}
         pipeline = pipeline.model_copy(update={"data": pipeline.data.model_copy(update=changes)})
         run = replace(self.run, pipeline=pipeline, seconds={}, peak_bytes={})
-        return prepare(run, model.featuriser.inputs, self.splits.files)
+        return prepare(run, model.featuriser.inputs, self.splits.files, like=self.prepared)
 
     def _every_row(self) -> unseen.Masks:
         return [np.ones(part.rows, bool) for part in parts_of(self.prepared, "test")]

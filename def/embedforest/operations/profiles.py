@@ -83,7 +83,7 @@ def _period(inputs: Inputs, name: str, table: pa.Table) -> Period:
     if name in inputs.numeric:
         return number_period(as_numbers(table[name], name))
     if name in inputs.timestamp:
-        seconds = as_seconds(table[name], name, inputs.time_format, epoch=True)
+        seconds = as_seconds(table[name], name, inputs.time_format, epoch=True, unit=inputs.epoch_units.get(name))
         return number_period(seconds)._replace(size=None, spread=None)
     return _field_period(inputs.strings(table[name], inputs.fields.index(name)), name in inputs.category)
 

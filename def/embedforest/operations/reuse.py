@@ -118,9 +118,9 @@ def transplant(
     return moved, DeepLayers(weights, biases, deep.gate)
 
 
-def _unit_of(features: Stage) -> list[object]:
+def _unit_of(run: Run, features: Stage) -> list[object]:
     """What is held out whole: a field's value, a group, or else a row."""
-    return [features.manifest["slots"][key] for key in ("field", "by_group")]
+    return [None, True] if run.pipeline.data.group else [features.manifest["slots"]["field"], False]
 
 
 @dataclass
@@ -159,7 +159,7 @@ class Reuse:
         settings, layer = self.run.pipeline.network, network_of(old, EMBEDDINGS)[0]
         layout = layout_of(settings, features, featurised)
         same_shape = layer.bias.shape == layout.bias.shape and np.array_equal(layer.id_columns, layout.id_columns)
-        if not same_shape or old.manifest["unit"] != _unit_of(features):
+        if not same_shape or old.manifest["unit"] != _unit_of(self.run, features):
             return None
 
         def work(folder: str, _: Report) -> Manifest:
@@ -196,7 +196,7 @@ class Reuse:
             f"{folder}/names.npz", names_of(self.prepared, featuriser, network(EMBEDDINGS)[0])._asdict()
         )
         manifest = {key: trained.network.manifest[key] for key in ("id", "curves")}
-        manifest |= {"families": featuriser.families.tolist(), "unit": _unit_of(trained.features)}
+        manifest |= {"families": featuriser.families.tolist(), "unit": _unit_of(self.run, trained.features)}
         storage.write_json(f"{folder}/manifest.json", manifest)
         old = self.champion.history if self.champion and self.used else None
         born = old.network_from if old else self.history.trained_before

@@ -16,6 +16,7 @@ from embedforest.features.embedding import Embedding, stacking_vector
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.rows import Rows
 from embedforest.tables.columns import as_table
+from embedforest.tables.names import match_keys, names_among
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import FuzzyForest
@@ -35,9 +36,24 @@ class Scorer(ABC):
     def raw_scores(self, rows: Rows) -> np.ndarray: ...
 
     @property
+    def _other_columns(self) -> list[str]:
+        """Those that scoring reads apart from the features."""
+        return []
+
+    @cached_property
     def columns(self) -> list[str]:
         """The input columns that scoring needs."""
-        return self.featuriser.inputs.columns
+        return list(dict.fromkeys(self.featuriser.inputs.columns + self._other_columns))
+
+    @cached_property
+    def _only_numeric(self) -> list[str]:
+        """The numeric columns, unless one of them is also read in another way."""
+        inputs = self.featuriser.inputs
+        return (
+            inputs.numeric
+            if set(inputs.numeric).isdisjoint(inputs.fields + inputs.timestamp + self._other_columns)
+            else []
+        )
 
     @property
     def classes(self) -> list[str]:
@@ -52,7 +68,11 @@ class Scorer(ABC):
         """
         if threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}.")
-        table = as_table(table, [name for name in self.columns if name not in (shared or ())])
+        if shared:
+            shared = match_keys(shared, names_among(shared, self.columns), "shared")
+            table = as_table(table, [name for name in self.columns if name not in shared])
+        else:
+            table = as_table(table, self.columns, self._only_numeric)
         raw = np.empty((table.num_rows, self.target.n_outputs))
         size = min(CHUNK_ROWS, max(-(-len(raw) // threads), BLOCK_ROWS))
 

@@ -31,7 +31,7 @@ from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import forest_from_arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MLFLOW_SCHEMES = ("models:/", "runs:/")
 _ARRAY_FILE = re.compile(r"\w+\.\w+\.(?P<checksum>[0-9a-f]{32})\.npy")
 
@@ -86,9 +86,8 @@ def load(location: str | os.PathLike[str]) -> Model:
         from embedforest.serving.registry import download
 
         with tempfile.TemporaryDirectory() as scratch:
-            return _load(download(os.fspath(location), scratch), mapped=False)
-    folder = storage.absolute(location)
-    return _load(folder, mapped=storage.is_local(folder))
+            return _load(download(os.fspath(location), scratch))
+    return _load(storage.absolute(location))
 
 
 @contextmanager
@@ -108,27 +107,29 @@ def read_settings(folder: str) -> dict[str, Any]:
     with _checking(folder):
         settings = storage.read_json(f"{folder}/model.json")
         version = settings["format_version"]
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"The model at {folder} has format version {version}, but this embedforest reads version "
+            f"The model at {folder} has format version {version}, but this embedforest reads up to version "
             f"{FORMAT_VERSION}. Upgrade embedforest."
         )
     return settings
 
 
-def _load(folder: str, mapped: bool) -> Model:
+def _load(folder: str) -> Model:
     settings = read_settings(folder)
     with _checking(folder):
-        return _assemble(folder, settings, mapped)
+        return _assemble(folder, settings)
 
 
-def _assemble(folder: str, settings: dict[str, Any], mapped: bool) -> Model:
+def _assemble(folder: str, settings: dict[str, Any]) -> Model:
     if settings.pop("checksum") != _settings_checksum(settings):
         raise InputError("model.json doesn't match its checksum")
+    if settings["format_version"] == 1:
+        settings["inputs"]["sorts_lists"] = False
     parts: dict[str, Arrays] = defaultdict(dict)
     for name in settings["arrays"]:
         part, key = name.split(".")[:2]
-        parts[part][key] = _read_array(folder, name, mapped)
+        parts[part][key] = _read_array(folder, name)
     scale = parts["embedding"].pop("scale", np.empty((2, 0), np.float32))
     weights = float(settings["linear_weight"]), float(settings["head_weight"])
     if not all(map(math.isfinite, weights)):
@@ -149,14 +150,12 @@ def _assemble(folder: str, settings: dict[str, Any], mapped: bool) -> Model:
     return model
 
 
-def _read_array(folder: str, name: str, mapped: bool) -> np.ndarray:
-    """Mapped arrays are copy-on-write: processes share their pages, and kernels see the type that training used."""
+def _read_array(folder: str, name: str) -> np.ndarray:
+    """A copy in memory. A mapped file would kill the process if someone wrote over it."""
     if not (match := _ARRAY_FILE.fullmatch(name)):
         raise InputError(f"{name!r} is not an array's name")
     with storage.reading(f"{folder}/{name}") as file:
         content = file.read()
     if _checksum(content) != match["checksum"]:
         raise InputError(f"{name} doesn't match its checksum")
-    if mapped and len(content) > 1 << 20:
-        return np.asarray(np.load(f"{folder}/{name}", mmap_mode="c"))
     return np.load(io.BytesIO(content))

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from embedforest.serving.model import Model
 from embedforest.tables.columns import Column, as_array, as_names
-from embedforest.tables.names import require_columns
+from embedforest.tables.names import match_keys
 from embedforest.tables.spellings import plain_id
 from embedforest.trees import Forest
 
@@ -32,22 +31,34 @@ class SegmentMix(Model):
         return cls(**inherited, segment_column=segment_column, own=own)
 
     @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys([*super().columns, self.segment_column]))
+    def _other_columns(self) -> list[str]:
+        return [self.segment_column]
 
     @property
     def n_trees(self) -> int:
         return self.forest.n_trees + sum(forest.n_trees for forest in self.own.values())
 
     @cached_property
-    def _names(self) -> pa.Array:
-        return pa.array(list(self.own), pa.large_string())
+    def _by_folded_name(self) -> dict[str, str]:
+        return {name.casefold(): name for name in reversed(self.own)}
+
+    def _own_name(self, name: str) -> str | None:
+        """The segment in `own` that a plain name means. Letter case counts only if it does in the column's IDs."""
+        inputs = self.featuriser.inputs
+        if name in self.own or (self.segment_column in inputs.category and self.segment_column not in inputs.caseless):
+            return name if name in self.own else None
+        return self._by_folded_name.get(name.casefold())
+
+    def _names(self, segments: Column) -> pa.Array:
+        return as_names(segments, self.segment_column, self.featuriser.inputs.id_types.get(self.segment_column))
 
     def rows_by_name(self, segments: Column) -> Iterator[tuple[str, np.ndarray]]:
-        """Each segment in `own` that the column holds, and its row numbers."""
-        numbers = pc.index_in(as_names(segments, self.segment_column), self._names).fill_null(-1).to_numpy()
-        for number in np.unique(numbers[numbers >= 0]):
-            yield self._names[number].as_py(), np.flatnonzero(numbers == number)
+        """The segment in `own` for each name that the column holds, and that name's row numbers."""
+        distinct = self._names(segments).dictionary_encode()
+        numbers = distinct.indices.to_numpy()
+        for number, name in enumerate(map(self._own_name, distinct.dictionary.to_pylist())):
+            if name is not None:
+                yield name, np.flatnonzero(numbers == number)
 
     def segment_rows(
         self, table: pa.Table, shared: Mapping[str, Any] | None = None
@@ -66,16 +77,14 @@ class SegmentMix(Model):
 
     def predict_one(self, row: Mapping[str, Any]) -> Any:
         if self.segment_column not in row:
-            require_columns([str(name) for name in row], self.columns, "The row")
-        name = row[self.segment_column]
-        if type(name) is int:
-            name = str(name)
-        elif type(name) is str:
-            name = plain_id(name)
+            row = match_keys(row, self.columns, "The row")
+        value = row[self.segment_column]
+        if type(value) in (int, str) and self.segment_column not in self.featuriser.inputs.id_types:
+            name = self._own_name(plain_id(str(value)))
         else:
-            name = as_names(as_array([name], self.segment_column), self.segment_column)[0].as_py()
+            name = self._own_name(self._names(as_array([value], self.segment_column))[0].as_py())
         codes, offset = self.stacking_vector(self.featuriser.inputs.pack_one(row))
         raw = self.forest.predict_codes(codes) + offset
-        if name in self.own:
+        if name is not None:
             raw += self.own[name].predict_codes(codes)
         return self.target.prediction(raw)

@@ -12,6 +12,8 @@ from embedforest.features.quantising import LEVELS
 from embedforest.features.vectors import LANES
 from embedforest.serving.model import Model
 from embedforest.serving.segments import SegmentMix
+from embedforest.tables.ids import ID_TYPES
+from embedforest.tables.times import TICKS_A_SECOND
 from embedforest.tasks.target import Task
 
 
@@ -48,10 +50,13 @@ def check_model(model: Model) -> None:
 def _check_settings(model: Model) -> None:
     target, inputs = model.target, model.featuriser.inputs
     kinds = [inputs.text, inputs.lists, inputs.category, inputs.numeric, inputs.timestamp]
-    for names in (target.classes, *kinds, inputs.caseless, *inputs.headers):
+    for names in (target.classes, *kinds, inputs.caseless, inputs.precise, *inputs.headers):
         _require(isinstance(names, list) and all(isinstance(name, str) for name in names), "a list of names")
     _require(isinstance(inputs.time_format, str | None), "time_format")
-    _require(math.isfinite(target.centre) and math.isfinite(target.scale), "target")
+    _require(set(inputs.precise) <= set(inputs.numeric) and isinstance(inputs.sorts_lists, bool), "inputs")
+    _require(set(inputs.id_types.values()) <= set(ID_TYPES), "id_types")
+    _require(set(inputs.epoch_units.values()) <= set(TICKS_A_SECOND), "epoch_units")
+    _require(all(map(math.isfinite, (target.centre, target.scale, target.lowest or 0, target.highest or 0))), "target")
 
 
 def _check_featuriser(model: Model) -> None:

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.errors import InputError
-from embedforest.features.rows import Inputs, rows_of
-from embedforest.features.text import mix, tokenise
+from embedforest.features.rows import Inputs, string_hashes
+from embedforest.features.text import mix
 from embedforest.spec import Pipeline
 from embedforest.stages.parts import field_name, table_of
-from embedforest.tables.columns import as_names, as_numbers, as_seconds, as_strings
+from embedforest.tables.columns import as_ids, as_names, as_numbers, as_seconds
 
 MAX_GRADE = 30
 _NO_LABEL = ["", "nan", "null", "#n/a", "<na>"]
@@ -54,32 +54,36 @@ def labels_of(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
     return labels, known
 
 
-def canonical_rows(pipeline: Pipeline, inputs: Inputs, table: pa.Table, rng: np.random.Generator) -> pa.Table:
+def canonical_rows(
+    pipeline: Pipeline, table: pa.Table, row_hashes: np.ndarray, epoch_unit: str | None, inputs: Inputs
+) -> pa.Table:
     """The labelled rows. `row` is a random hash; `group` is a hash of the group, or `row` for a row without one."""
     data = pipeline.data
     labels, known = labels_of(pipeline, table)
     if not known.all():
-        table, labels = table.filter(known), pa.array(labels).filter(known)
-    groups = row_hashes = rng.integers(1 << 64, size=table.num_rows, dtype=np.uint64)
+        table, labels, row_hashes = table.filter(known), pa.array(labels).filter(known), row_hashes[known]
+    groups = row_hashes
     if data.group is not None:
-        names = as_strings(table[data.group], data.group)
-        packed = rows_of([names], np.empty((len(names), 0), np.float32))
-        hashes = mix(tokenise(packed.data, packed.spans, 0, 0, 1).whole.ravel(), np.uint64(pipeline.seed))
+        names = as_ids(table[data.group], data.group, inputs.id_types.get(data.group))
+        hashes = mix(string_hashes(names), np.uint64(pipeline.seed))
         groups = np.where(pc.equal(names, "").to_numpy(zero_copy_only=False), row_hashes, hashes)
     times = np.zeros(table.num_rows)
     if data.time is not None:
-        times = as_seconds(table[data.time], data.time, data.time_format)
+        times = as_seconds(table[data.time], data.time, data.time_format, epoch=bool(epoch_unit), unit=epoch_unit)
         _refuse(~np.isfinite(times), data.time, "orders the rows, but is missing in some")
+    segments = {}
+    if data.segment is not None:
+        segments["segment"] = as_names(table[data.segment], data.segment, inputs.id_types.get(data.segment))
     return table_of(
         {
             **{field_name(field): inputs.strings(table[name], field) for field, name in enumerate(inputs.fields)},
-            "numbers": inputs.numbers({name: table[name] for name in inputs.columns}, table.num_rows),
+            "numbers": inputs.numbers(table, table.num_rows),
             "label": labels,
             "weight": _amounts(table, data.weight),
             "impressions": _amounts(table, data.impressions),
             "row": row_hashes,
             "group": groups,
             "time": times,
-            **({"segment": as_names(table[data.segment], data.segment)} if data.segment else {}),
+            **segments,
         }
     )

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from embedforest import spec
 from embedforest.features import counting
 from embedforest.features.combinations import Family
 from embedforest.features.featuriser import Featuriser
@@ -132,10 +133,10 @@ def counter_of(prepared: Stage, slots: Slots) -> Counter:
 
 
 def count_keys(
-    run: Run, counter: Counter, featuriser: Featuriser, parts: list[Part], report: Report
+    run: Run, settings: spec.Features, counter: Counter, featuriser: Featuriser, parts: list[Part], report: Report
 ) -> tuple[Featuriser, np.ndarray, list[int]]:
     """The featuriser with its counts and vocabularies, each slot's totals, and each vocabulary's size."""
-    settings, inputs, families = run.pipeline.features, featuriser.inputs, featuriser.families
+    inputs, families = featuriser.inputs, featuriser.families
     limit = key_limit(settings.max_keys, counter.slots.count, len(counter.kept_terms))
     n_jobs = min(len(parts), run.executor.slots * -(-len(parts) // (run.executor.slots * MAX_JOB_PARTS)))
     jobs = [parts[first::n_jobs] for first in range(n_jobs)]

@@ -2,37 +2,22 @@
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
 import pyarrow as pa
 
-from embedforest.features.rows import Inputs, rows_of
-from embedforest.features.text import mix, tokenise
-from embedforest.stages.parts import packed_rows
-from embedforest.tables.columns import decoded
+from embedforest.features.rows import Inputs
+from embedforest.features.text import mix
+from embedforest.stages.copies import column_hashes, label_hashes, number_bits
 
 TRUTH = "truth"
 
 
-def _bits(numbers: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(numbers), np.nan, numbers + 0.0).astype(np.float32).view(np.uint32).astype(np.uint64)
-
-
 def row_digests(inputs: Inputs, rows: pa.Table) -> dict[str, int]:
     """For canonical rows: the sum of a hash of each one's label and weight, and of that with each column's value."""
-    labels = decoded(rows["label"])
-    if pa.types.is_floating(labels.type):
-        truth = _bits(labels.to_numpy())
-    else:
-        words = rows_of([labels], np.empty((len(labels), 0), np.float32))
-        truth = tokenise(words.data, words.spans, 0, 0, 1).whole.ravel()
-    truth = mix(truth, _bits(rows["weight"].to_numpy() * rows["impressions"].to_numpy()))
-    packed = packed_rows(rows, len(inputs.fields))
-    hashes = tokenise(packed.data, packed.spans, len(inputs.text), inputs.n_bags, 1).whole
+    truth = mix(label_hashes(rows), number_bits(rows["weight"].to_numpy() * rows["impressions"].to_numpy()))
     names = [f"text {name}" for name in inputs.text] + [f"id {name}" for name in inputs.lists + inputs.category]
-    columns = dict(zip(names, hashes.T, strict=True))
-    columns |= {f"number {name}": _bits(x) for name, x in zip(inputs.number_names, packed.numbers.T, strict=True)}
-    digests = {name: int(mix(np.ascontiguousarray(column), truth).sum()) for name, column in columns.items()}
-    return {TRUTH: int(truth.sum())} | digests
+    names += [f"number {name}" for name in inputs.number_names]
+    digests = [int(mix(column, truth).sum()) for column in column_hashes(inputs, rows)]
+    return {TRUTH: int(truth.sum())} | dict(zip(names, digests, strict=True))
 
 
 def joined_digests(shards: Iterable[Mapping[str, int]]) -> dict[str, str]:

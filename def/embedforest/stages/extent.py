@@ -19,8 +19,9 @@ from embedforest.stages.budget import ForestSize
 from embedforest.stages.count_keys import MAX_RATES
 from embedforest.stages.embed import hidden_columns, stack_levels
 from embedforest.stages.fit_features import outline_of
-from embedforest.stages.prepare import MAX_SPLIT_ROWS, shard_rows_of
+from embedforest.stages.prepare import shard_rows_of
 from embedforest.stages.run import Run, Stage
+from embedforest.stages.splitting import MAX_SPLIT_ROWS
 from embedforest.tables.sources import SourceFile
 
 GUESSED_CLASSES = 10

@@ -24,18 +24,23 @@ from embedforest.stages.parts import (
     table_of,
     write_part,
 )
-from embedforest.stages.prepare import SPLITS
 from embedforest.stages.row_keys import input_hashes
 from embedforest.stages.run import Manifest, Run, Stage
 from embedforest.stages.shards import shard_of
+from embedforest.stages.splitting import SPLITS
 
 KINDS = ("fit", "held_out", "valid", "test")
+RANKED_GROUPS = 20_000
 
 
-def _held_out(units: np.ndarray, share: float, local_units: bool) -> np.ndarray:
-    """Units that lie within one shard are ranked there, so that even a tiny log has rows of both roles."""
-    draws = uniform(units, 2)
-    return draws <= (np.quantile(draws, share, method="lower") if local_units and share else share)
+def _held_out_bar(parts: list[Part], share: float) -> float:
+    """The draw up to which a group is held out, from enough groups to give even a log of few groups its share."""
+    draws = np.empty(0)
+    for part in parts:
+        draws = np.union1d(draws, uniform(part.read(["group"])["group"].to_numpy(), 2))
+        if len(draws) >= RANKED_GROUPS:
+            break
+    return float(np.quantile(draws, share, method="lower"))
 
 
 def featurised_table(featuriser: Featuriser, table: pa.Table, rows: Rows, views: np.ndarray | None = None) -> pa.Table:
@@ -49,18 +54,18 @@ def featurised_table(featuriser: Featuriser, table: pa.Table, rows: Rows, views:
 
 
 def _featurise(
-    features: Stage, folder: str, share: float, ranking: bool, lasting: bool, job: tuple[str, int, Part]
+    features: Stage, folder: str, bar: float, by_group: bool, lasting: bool, job: tuple[str, int, Part]
 ) -> dict[str, int]:
     split, number, part = job
     featuriser, slots, table = featuriser_of(features), Slots(**features.manifest["slots"]), part.read()
     shard = shard_of(featuriser.inputs, slots, table)
-    units = shard.truth.groups if ranking else shard.units
-    if lasting and not ranking and split == "train":
+    units = shard.truth.groups if by_group else shard.units
+    if lasting and split == "train":
         units = np.where(units == table["row"].to_numpy(), input_hashes(shard), units)
     table = featurised_table(featuriser, table, shard.rows, shard.slots if split == "train" else None)
     if split != "train":
         return {split: write_part(folder, split, number, table)}
-    held = _held_out(units, share, not lasting and (ranking or slots.field is None))
+    held = uniform(units, 2) <= bar
     roles = {"fit": ~held, "held_out": held}
     return {role: write_part(folder, role, number, table.filter(rows)) for role, rows in roles.items()}
 
@@ -73,7 +78,10 @@ def featurise(run: Run, prepared: Stage, features: Stage, lasting_roles: bool = 
     def work(folder: str, report: Report) -> Manifest:
         jobs = [(split, n, part) for split in SPLITS for n, part in enumerate(parts_of(prepared, split))]
         sizes = {kind: [0] * len(prepared.manifest["parts"]["train"]) for kind in KINDS}
-        write = partial(_featurise, features, folder, share, run.pipeline.task == "ranking", lasting_roles)
+        # Without data.group, a row's group is itself.
+        by_group = run.pipeline.data.group is not None or features.manifest["slots"]["field"] is None
+        bar = _held_out_bar(parts_of(prepared, "train"), share) if by_group and share and not lasting_roles else share
+        write = partial(_featurise, features, folder, bar, by_group, lasting_roles)
         written = run.resumable_map("featurise", write, jobs, [part.rows for *_, part in jobs], report, folder)
         for (_, number, _), rows in zip(jobs, written, strict=True):
             for kind, count in rows.items():

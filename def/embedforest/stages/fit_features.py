@@ -1,6 +1,6 @@
 """Stage 2: fit the featuriser on the training rows.
 
-Choices (combinations, priors, cuts) are made on a sample, the first shard. Counts come from every shard.
+Choices (combinations, priors, cuts) are made on a sample, the first rows. Counts come from every shard.
 """
 
 import dataclasses
@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from embedforest import spec, storage
 from embedforest.features import counting, linear, overlap
@@ -17,21 +18,21 @@ from embedforest.features.quantising import LEVELS, quantile_cuts, quantise
 from embedforest.features.rows import Inputs
 from embedforest.features.slots import Slots, folds_like_validation, is_among, time_buckets
 from embedforest.features.text import tokenise
-from embedforest.reporting.progress import Report
+from embedforest.reporting.progress import Report, say
 from embedforest.stages.count_keys import Counter, count_keys, counter_of
 from embedforest.stages.parts import BLOCK_ROWS, Part, parts_of, share, total_rows
 from embedforest.stages.prepare import inputs_of, target_of
 from embedforest.stages.run import Manifest, Run, Stage
-from embedforest.stages.shards import Shard, read_shard
+from embedforest.stages.shards import Shard, read_sample, read_shard, shard_of
 
 SAMPLE_ROWS, SEARCH_ROWS = 100_000, 60_000
 MAX_LINEAR_ROWS = 20_000_000  # the linear score is one process's pass, so it reads at most so many rows in all
 
 
-def _choose_slots(data: spec.Data, inputs: Inputs, train: Part, valid: Part) -> Slots:
+def _choose_slots(data: spec.Data, inputs: Inputs, train: pa.Table, valid: pa.Table) -> Slots:
     if data.time is not None:
-        return time_buckets(train.read(["time"])["time"].to_numpy(), data.label_delay.total_seconds())
-    known, new = (read_shard(inputs, Slots(), part, numbers=False) for part in (train, valid))
+        return time_buckets(train["time"].to_numpy(), data.label_delay.total_seconds())
+    known, new = (shard_of(inputs, Slots(), table) for table in (train, valid))
     if data.group is not None and is_among(new.truth.groups, known.truth.groups).mean() < 0.5:
         return Slots(by_group=True)
     return Slots(field=folds_like_validation(known.whole, new.whole))
@@ -42,7 +43,7 @@ def _label_free(settings: spec.Features, inputs: Inputs, n_outputs: int, sample:
 
     Numbers alone get no linear score: trees model them better than its bins do.
     """
-    tokens = tokenise(sample.rows.data, sample.rows.spans, len(inputs.text), inputs.n_bags, settings.grams)
+    tokens = tokenise(sample.rows.data, sample.rows.spans, len(inputs.text), inputs.n_bags, settings.grams, True)
     no_cuts = np.empty((0, LEVELS), np.float32)
     return Featuriser(
         inputs,
@@ -121,20 +122,25 @@ def _fit_linear(
 
 def fit_features(run: Run, prepared: Stage, families: list[list[int]] | None = None) -> Stage:
     """`families` are the combinations to count, if they are not to be chosen."""
-    settings, data = run.pipeline.features, run.pipeline.data
+    data = run.pipeline.data
 
     def work(folder: str, report: Report) -> Manifest:
         inputs, target, parts = inputs_of(prepared), target_of(prepared), parts_of(prepared, "train")
-        slots = _choose_slots(data, inputs, parts[0], parts_of(prepared, "valid")[0])
-        counter, sample = (
-            counter_of(prepared, slots),
-            read_shard(inputs, slots, parts[0]._replace(end=min(parts[0].end, SAMPLE_ROWS))),
+        first, valid = (
+            read_sample(parts, max(parts[0].rows, SAMPLE_ROWS)),
+            read_sample(parts_of(prepared, "valid"), SEARCH_ROWS),
         )
+        slots, settings = _choose_slots(data, inputs, first, valid), run.pipeline.features
+        counter, sample = counter_of(prepared, slots), shard_of(inputs, slots, first.slice(0, SAMPLE_ROWS))
+        del first, valid
+        if not slots.visible()[:-1].any():
+            say("The training rows span less than data.label_delay, so no feature is made from other rows' labels.")
+            settings = settings.model_copy(update={"counting": False, "linear_score": False})
         featuriser = _label_free(settings, inputs, target.n_outputs, sample)
         chosen = counting.families_of(families) if families else _choose_families(settings, counter, featuriser, sample)
         featuriser = replace(featuriser, families=chosen)
         report("choose combinations", sample.rows.size, sample.rows.size)
-        featuriser, totals, vocabulary_sizes = count_keys(run, counter, featuriser, parts, report)
+        featuriser, totals, vocabulary_sizes = count_keys(run, settings, counter, featuriser, parts, report)
         base = target.base_score(slots.visible() @ totals).astype(np.float32)
         if not featuriser.term_kinds.any():
             base[:] = base[-1]
@@ -158,7 +164,7 @@ def fit_features(run: Run, prepared: Stage, families: list[list[int]] | None = N
             "counted": [[atoms[atom] for atom in family if atom >= 0] for family in featuriser.families],
         }
 
-    return run.stage("features", [prepared, settings.model_dump(), data.label_delay, families], work)
+    return run.stage("features", [prepared, run.pipeline.features.model_dump(), families], work)
 
 
 def featuriser_of(features: Stage) -> Featuriser:

@@ -1,18 +1,39 @@
 """Writing a first pipeline file for a log."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+import pyarrow as pa
 import yaml
 
 from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.features.column_kinds import Choice, choose_kinds, guess_task
+from embedforest.features.column_roles import find_group, find_time
 from embedforest.reporting.progress import say
-from embedforest.spec import KINDS
+from embedforest.spec import KINDS, Data
+from embedforest.tables.listing import partition_values
 from embedforest.tables.names import match_columns
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import check_columns, find_files
+
+
+def type_columns(
+    sample: pa.Table, data: Data, partitions: Collection[str], find_roles: bool
+) -> tuple[dict[str, Choice], dict[str, str]]:
+    """Each column's kinds; and with `find_roles`, the `time` and `group` that the sample shows and `data` lacks."""
+    skipped = [name for name in data.columns if name not in (data.time, data.segment)]
+    choices, roles = choose_kinds(sample, data.label, skipped, data.time if data.time_format else None), {}
+    if find_roles and data.time is None and (time := find_time(sample, choices, partitions)):
+        roles["time"] = time
+        say(f"data.time is {time}: the newest rows are held out, as the rows to be scored will be newer still.")
+        for name in partitions:
+            if name != time and name in choices and "timestamp" in choices[name].kinds:
+                choices[name] = Choice((), f"a folder's name that repeats {time}")
+    if find_roles and data.group is None and (group := find_group(sample, choices, roles.get("time", data.time))):
+        roles["group"], choices[group] = group, Choice((), "it is data.group, and will be new in the rows to be scored")
+        say(f"data.group is {group}: rows that share it stay in one split.")
+    return choices, roles
 
 
 def announce_kinds(choices: Mapping[str, Choice]) -> dict[str, list[str]]:
@@ -34,13 +55,13 @@ def write_pipeline(source: str, label: str, out: str, header: Sequence[str] = ()
     check_columns(files, [label])
     sample = spread_sample(files)
     label = match_columns(sample.column_names, [label], source)[label]
-    choices = choose_kinds(sample, label, ())
+    choices, roles = type_columns(sample, Data(train=source, label=label), partition_values(files[0].url), True)
     local = storage.is_local(source) and storage.is_local(url)
     train = os.path.relpath(source, os.path.dirname(url)) if local else source
     settings = {
         "name": os.path.basename(source).split(".")[0].strip("*") or "embedforest",
-        "task": guess_task(sample[label]),
-        "data": {"train": train, "label": label} | ({"header": list(header)} if header else {}),
+        "task": guess_task(sample[label], label),
+        "data": {"train": train, "label": label} | roles | ({"header": list(header)} if header else {}),
         "features": announce_kinds(choices),
     }
     notes = [

@@ -5,128 +5,149 @@ sorted.
 """
 
 import dataclasses
+import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedforest.errors import InputError
 from embedforest.features.rows import Inputs
 from embedforest.features.slots import uniform
-from embedforest.reporting.progress import Report
+from embedforest.reporting.progress import Report, say
 from embedforest.spec import Data, Pipeline
+from embedforest.stages import copies
 from embedforest.stages.canonical import canonical_rows
+from embedforest.stages.clock import Clock, check_labels_arrived, clock_of
 from embedforest.stages.digests import joined_digests, row_digests
 from embedforest.stages.parts import write_part
 from embedforest.stages.run import Manifest, Run, Stage
 from embedforest.stages.shuffle import Shuffle, Spill, Stream
+from embedforest.stages.splitting import SPLITS, TEST, TRAIN, Groups, Splitter, choose_splits, groups_of
 from embedforest.tables.sources import Piece, SourceFile, deal_pieces, naming, read_piece
-from embedforest.tasks.labels import MAX_CLASSES, class_target, encode_labels
-from embedforest.tasks.target import Target, group_numbers
+from embedforest.tasks.labels import MAX_CLASSES, class_target, encode_labels, regression_bounds
+from embedforest.tasks.target import Target
 
-SPLITS = ("train", "valid", "test")
-TRAIN, VALID, TEST = range(3)
 SHARD_ROWS, SHARD_VALUES = 250_000, 1 << 25
-MAX_SPLIT_ROWS = 4_000_000  # the most rows that are split off for validation, and for test
-
-
-@dataclass(frozen=True)
-class Splitter:
-    """Moves rows of the training files to the splits that have no files: the newest groups, or else the first."""
-
-    shares: dict[int, float]
-    starts: dict[int, float] | None = None  # the time from which a group belongs to each split
-
-    def splits(self, shard: pa.Table) -> np.ndarray:
-        splits = shard["split"].to_numpy().copy()
-        own = splits == TRAIN
-        group = group_numbers(shard["group"].to_numpy()[own])
-        if not len(group):
-            return splits
-        moved = np.full(group[-1] + 1, TRAIN, np.int8)
-        if self.starts is None:
-            taken = 0
-            for split, share in self.shares.items():
-                count = max(round(share * len(moved)), 1)
-                moved[taken : taken + count] = split
-                taken += count
-        else:
-            for split in sorted(self.starts):
-                moved[_group_times(shard) >= self.starts[split]] = split
-        splits[own] = moved[group]
-        return splits
-
-
-def _group_times(shard: pa.Table) -> np.ndarray:
-    """The time of each group's last row, in the training files."""
-    own = shard["split"].to_numpy() == TRAIN
-    starts = np.flatnonzero(np.diff(group_numbers(shard["group"].to_numpy()[own]), prepend=-1))
-    return np.maximum.reduceat(shard["time"].to_numpy()[own], starts)
-
-
-def _splitter(data: Data, sample: pa.Table, train_rows: int) -> Splitter:
-    wanted = {TEST: data.test_share, VALID: data.valid_share}
-    shares = {
-        k: min(share, MAX_SPLIT_ROWS / train_rows) for k, share in wanted.items() if SPLITS[k] not in data.sources
-    }
-    if data.time is None or not shares:
-        return Splitter(shares)
-    times = np.sort(_group_times(sample))
-    if len(distinct := np.unique(times)) <= len(shares):
-        raise InputError(
-            f"Column {data.time!r} has {len(distinct)} different times, too few to split by. "
-            "Give data.valid and data.test, or remove data.time."
-        )
-    starts, later, place = {}, 0.0, len(distinct)
-    for order, (split, share) in enumerate(shares.items()):
-        later += share
-        wanted_place = np.searchsorted(distinct, times[min(int((1 - later) * len(times)), len(times) - 1)])
-        place = int(np.clip(wanted_place, len(shares) - order, place - 1))
-        starts[split] = float(distinct[place])
-    return Splitter(shares, starts)
+SAMPLE_GROUPS = 20_000  # shards are read until so many groups are known, to find where to split
+Shards = list[list[Stream]]
 
 
 def shard_rows_of(data: Data, n_columns: int) -> int:
     return data.shard_rows or min(SHARD_ROWS, SHARD_VALUES // n_columns)
 
 
-def _scatter(
-    pipeline: Pipeline, inputs: Inputs, shuffle: Shuffle, rows: int, job: tuple[int, int, list[Piece]]
-) -> tuple[list[Spill], dict[str, int], int]:
-    """Returns the spills, each class's rows, and the rows without a label."""
-    number, split, pieces = job
-    rng, held = np.random.default_rng([pipeline.seed, number]), list[pa.Table]()
-    spills, labels, unlabelled, held_rows = list[Spill](), Counter[str](), 0, 0
+class _Read(NamedTuple):
+    """What one job found in its files."""
 
-    def spill() -> None:
-        table = pa.concat_tables(held).combine_chunks()
-        held.clear()
-        table = table.append_column("split", pa.array(np.full(table.num_rows, split, np.int8)))
-        spills.append(shuffle.deal(f"read-{number:05}-{len(spills)}.arrows", table, 0, shuffle.shards))
-
-    for piece in pieces:
-        for table in read_piece(piece, inputs.columns + pipeline.data.columns, max(rows // 8, min(rows, 8_192))):
-            with naming(piece.url):
-                held.append(canonical_rows(pipeline, inputs, table, rng))
-            unlabelled, held_rows = unlabelled + table.num_rows - len(held[-1]), held_rows + len(held[-1])
-            if not pa.types.is_floating(held[-1]["label"].type) and len(labels) <= MAX_CLASSES:
-                found = held[-1]["label"].value_counts()[: MAX_CLASSES + 1].to_pylist()
-                labels.update({entry["values"]: entry["counts"] for entry in found})
-            if held_rows >= rows:
-                spill()
-                held_rows = 0
-    if held_rows:
-        spill()
-    return spills, dict(labels), unlabelled
+    spills: list[Spill]
+    pattern_spills: list[Spill]  # see `copies.sample_patterns`
+    classes: dict[str, int]  # each one's rows
+    label_range: list[float]  # of labels that are numbers, in the training files
+    unlabelled: int
+    awaiting_label: int
 
 
-def _gather(shuffle: Shuffle, streams: list[Stream]) -> pa.Table:
+@dataclass(frozen=True)
+class _Reader:
+    pipeline: Pipeline
+    inputs: Inputs
+    pattern_inputs: Inputs  # the columns by which copies are known
+    clock: Clock
+    shuffle: Shuffle
+    spill_rows: int
+    pattern_rate: float
+
+    def _canonical(self, table: pa.Table, rng: np.random.Generator) -> pa.Table:
+        row_hashes = rng.integers(1 << 64, size=table.num_rows, dtype=np.uint64)
+        read = partial(canonical_rows, self.pipeline, table, row_hashes, self.clock.epoch_unit)
+        rows = read(self.inputs)
+        known_by = rows if self.pattern_inputs == self.inputs else read(self.pattern_inputs)
+        return rows.append_column("pattern", [copies.patterns_of(self.pattern_inputs, known_by, self.pipeline.seed)])
+
+    def __call__(self, job: tuple[int, int, list[Piece]]) -> _Read:
+        number, split, pieces = job
+        rng, held = np.random.default_rng([self.pipeline.seed, number]), list[pa.Table]()
+        spills, pattern_spills, classes, label_range = list[Spill](), list[Spill](), Counter[str](), list[float]()
+        unlabelled = awaiting = 0
+
+        def spill() -> None:
+            table, name = pa.concat_tables(held).combine_chunks(), f"{number:05}-{len(spills)}.arrows"
+            held.clear()
+            if not pa.types.is_floating(table["label"].type):
+                found = table["label"].value_counts()[: MAX_CLASSES + 1].to_pylist()
+                classes.update({entry["values"]: entry["counts"] for entry in found if len(classes) <= MAX_CLASSES})
+            elif split == TRAIN:
+                label_range.extend(pc.min_max(table["label"]).as_py().values())
+            table = table.append_column("split", pa.array(np.full(table.num_rows, split, np.int8)))
+            spills.append(self.shuffle.deal(f"read-{name}", table, 0, self.shuffle.shards))
+            patterns = copies.sample_patterns(table, self.pattern_rate)
+            pattern_spills.append(self.shuffle._replace(shards=1).deal(f"patterns-{name}", patterns, 0, 1))
+
+        columns = self.inputs.columns + self.pattern_inputs.columns + self.pipeline.data.columns
+        for piece in pieces:
+            for table in read_piece(piece, columns, max(self.spill_rows // 8, min(self.spill_rows, 8_192))):
+                with naming(piece.url):
+                    labelled = self._canonical(table, rng)
+                final = labelled["time"].to_numpy() <= self.clock.labelled_until
+                held.append(labelled if final.all() else labelled.filter(final))
+                unlabelled, awaiting = unlabelled + len(table) - len(labelled), awaiting + int((~final).sum())
+                if sum(map(len, held)) >= self.spill_rows:
+                    spill()
+        if sum(map(len, held)):
+            spill()
+        return _Read(spills, pattern_spills, dict(classes), label_range, unlabelled, awaiting)
+
+
+def _tie_copies(shuffle: Shuffle, job: tuple[int, list[Stream]]) -> Spill:
+    return shuffle.deal(f"tied-{job[0]:05}.arrows", copies.tie_copies(shuffle.gather(job[1])), 0, shuffle.shards)
+
+
+def _gather(shuffle: Shuffle, streams: list[Stream], columns: list[str] | None = None) -> pa.Table:
     """A shard's rows, in random order but for each group's rows being adjacent."""
-    shard = shuffle.gather(streams).combine_chunks()
+    shard = shuffle.gather(streams)
+    shard = shard.select(columns or shard.column_names).combine_chunks()
     return shard.sort_by([("group", "ascending"), ("split", "ascending"), ("row", "ascending")])
+
+
+def _group_sums(shuffle: Shuffle, target: Target, streams: list[Stream]) -> tuple[Groups, np.ndarray]:
+    """A shard's groups, and for each the sums of: rows, weights, trials, label x trials, and squares about its mean."""
+    shard = _gather(shuffle, streams, ["group", "split", "row", "time", "label", "weight", "impressions"])
+    labels = shard["label"].to_numpy() if not target.classes else encode_labels(target, shard["label"])
+    weights, trials, groups = shard["weight"].to_numpy(), shard["impressions"].to_numpy(), groups_of(shard)
+    means = groups.sums(labels * trials) / groups.sums(trials)
+    spread = (labels - np.repeat(means, np.diff(groups.first_rows, append=len(shard)))) ** 2
+    by_row = (np.ones(len(shard)), weights, trials, labels * trials, spread)
+    return groups, np.column_stack([groups.sums(each) for each in by_row])
+
+
+def _from_sample(
+    run: Run, shuffle: Shuffle, shards: Shards, target: Target, train_rows: int, report: Report
+) -> tuple[Splitter, Target, float]:
+    """Where to split, the target with its scale, and the mean weight, from as many shards as hold enough groups."""
+    data, read = run.pipeline.data, partial(_group_sums, shuffle, target)
+    found = [read(shards[0])]
+    while len(found) < len(shards) and (known := sum((g.splits == TRAIN).sum() for g, _ in found)) < SAMPLE_GROUPS:
+        more = shards[len(found) : math.ceil(len(found) * min(1.2 * SAMPLE_GROUPS / max(known, 1), 64))]
+        found += run.map("sample groups", read, more, [1] * len(more), report)
+    groups = Groups(*map(np.concatenate, zip(*(groups for groups, _ in found), strict=True)))
+    sums = np.concatenate([sums for _, sums in found])
+    if TRAIN not in groups.splits:
+        raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
+    if data.label_delay and target.task == "binary":
+        check_labels_arrived(run.pipeline, groups.times, sums[:, 2], sums[:, 3])
+    splitter = choose_splits(data, groups, train_rows)
+    rows, weights, _, labels, spread = sums[splitter.of_groups(groups) == TRAIN].T
+    if not target.classes:
+        centre = labels.sum() / rows.sum()
+        variance = (spread.sum() + rows @ (labels / rows - centre) ** 2) / rows.sum()
+        target = replace(target, centre=float(centre), scale=float(np.sqrt(variance)) or 1.0)
+    return splitter, target, weights.sum() / rows.sum() or 1.0
 
 
 def _write_shard(
@@ -137,57 +158,55 @@ def _write_shard(
     target: Target,
     mean_weight: float,
     job: tuple[int, list[Stream]],
-) -> tuple[list[int], list[int], list[float], dict[str, int]]:
-    """Returns each split's rows before and after down-sampling, the sums for `base_score` and the test digests."""
+) -> dict[str, Any]:
+    """Returns each split's rows before and after down-sampling, the sums for `base_score`, and its copies."""
     folder, number, shard = shuffle.folder, job[0], _gather(shuffle, job[1])
-    splits, labels = splitter.splits(shard), encode_labels(target, shard["label"])
+    repeated, crossing = copies.count_copies(shard), copies.copied_from_earlier_split(shard)
+    shard = shard.filter(~crossing) if crossing.any() else shard
+    splits, labels = splitter.of_rows(shard), encode_labels(target, shard["label"])
     digests = row_digests(inputs, shard.filter(splits == TEST))
     weights = shard["weight"].to_numpy() / mean_weight * shard["impressions"].to_numpy()
     # Kept negatives stand for the dropped ones by weight. That is the only correction, so every stage has it once.
     sampled = (splits == TRAIN) & (labels == 0) & (data.negative_rate < 1)
     weights[sampled] /= data.negative_rate
     kept = ~sampled | (uniform(shard["row"].to_numpy(), 3) < data.negative_rate)
-    shard = shard.drop_columns(["label", "weight", "impressions", "split"])
+    shard = shard.drop_columns(["label", "weight", "impressions", "split", "pattern"])
     shard = shard.append_column("label", [labels]).append_column("weight", [weights.astype(np.float32)])
     written = [write_part(folder, name, number, shard.filter(kept & (splits == k))) for k, name in enumerate(SPLITS)]
     weights *= kept & (splits == TRAIN)
-    return (
-        np.bincount(splits, minlength=3).tolist(),
-        written,
-        np.append(weights.sum(), weights @ target.outcomes(labels)).tolist(),
-        digests,
-    )
+    return {
+        "rows": np.bincount(splits, minlength=3).tolist(),
+        "written": written,
+        "totals": np.append(weights.sum(), weights @ target.outcomes(labels)).tolist(),
+        "digests": digests,
+        "repeated": repeated,
+        "crossing": int(crossing.sum()),
+    }
 
 
-def _target(pipeline: Pipeline, labels: Counter[str], sample: pa.Table) -> Target:
-    data = pipeline.data
+def _unscaled_target(pipeline: Pipeline, found: list[_Read]) -> Target:
+    data, classes = pipeline.data, Counter[str]()
     if data.impressions is not None:
         return Target("binary", ["0", "1"])
-    if pipeline.task in ("binary", "multiclass"):
-        return class_target(pipeline.task, labels, data.positive, data.label)
-    values = sample["label"].to_numpy()
-    return Target(pipeline.task, [], float(values.mean()), float(values.std()) or 1.0)
+    if pipeline.task == "ranking":
+        return Target("ranking")
+    if pipeline.task == "regression":
+        return Target("regression", [], 0, 1, *regression_bounds([x for each in found for x in each.label_range]))
+    for each in found:
+        classes = Counter(dict(islice((classes + Counter(each.classes)).items(), MAX_CLASSES + 1)))
+    return class_target(pipeline.task, classes, data.positive, data.label)
 
 
-def _from_sample(
-    pipeline: Pipeline, shuffle: Shuffle, shards: list[list[Stream]], labels: Counter[str], train_rows: int
-) -> tuple[Splitter, Target, float]:
-    """Where to split, the target and the mean weight, from the first shard with training rows."""
-    data, gathered = pipeline.data, (_gather(shuffle, streams) for streams in shards)
-    sample = next((shard for shard in gathered if TRAIN in shard["split"].to_numpy()), None)
-    if sample is None:
-        raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
-    splitter = _splitter(data, sample, train_rows)
-    training = splitter.splits(sample) == TRAIN
-    sample = sample.select(["label", "weight"]).filter(training | ~training.any())
-    return splitter, _target(pipeline, labels, sample), sample["weight"].to_numpy().mean() or 1.0
-
-
-def _check_splits(data: Data, target: Target, rows: dict[str, int], totals: np.ndarray) -> None:
+def _check_splits(data: Data, target: Target, rows: dict[str, int], totals: np.ndarray, crossing: int) -> None:
     for split, count in rows.items():
         if not count:
+            if crossing:
+                raise InputError(
+                    f"No {split} rows are left once the copies of earlier splits' rows are set aside. "
+                    "Give data.train, data.valid and data.test different rows."
+                )
             if split != "train" and split in data.sources:
-                raise InputError(f"{data.sources[split]} has no rows with a label in column {data.label!r}.")
+                raise InputError(f"{data.sources[split]} has no rows with a final label in column {data.label!r}.")
             raise InputError(f"{data.train} is too small to split: it leaves no {split} rows.")
     if not totals[0]:
         raise InputError(f"Column {data.weight!r} gives every training row a weight of 0.")
@@ -196,7 +215,8 @@ def _check_splits(data: Data, target: Target, rows: dict[str, int], totals: np.n
         raise InputError(f"Label column {data.label!r} has only one class in the training rows.")
 
 
-def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]]) -> Stage:
+def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]], like: Stage | None = None) -> Stage:
+    """With `like`, the same files' rows are prepared in other columns, and land in the places that they have there."""
     pipeline, data = run.pipeline, run.pipeline.data
 
     def work(folder: str, report: Report) -> Manifest:
@@ -204,37 +224,53 @@ def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]]) -> Sta
         dealt = [(SPLITS.index(split), job) for split in files for job in deal_pieces(files[split], shard_rows)]
         sizes = [sum(piece.rows for piece in job) for _, job in dealt]
         shuffle = Shuffle(folder, max(-(-sum(sizes) // shard_rows), 1))
-        scatter, jobs = (
-            partial(_scatter, pipeline, inputs, shuffle, shard_rows),
-            [(n, *job) for n, job in enumerate(dealt)],
+        clock = clock_of(pipeline, [file for found in files.values() for file in found])
+        pattern_rate, each = copies.SAMPLE_ROWS / sum(sizes), sum(sizes) // shuffle.shards
+        read = _Reader(pipeline, inputs, inputs_of(like) if like else inputs, clock, shuffle, shard_rows, pattern_rate)
+        jobs = [(number, *job) for number, job in enumerate(dealt)]
+        found = [_Read(*result) for result in run.resumable_map("read", read, jobs, sizes, report, folder)]
+        if not (spills := [spill for job in found for spill in job.spills]):
+            raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
+        shards, target = shuffle.finish(run, "deal", spills, each, report), _unscaled_target(pipeline, found)
+
+        def for_each_shard(step: str, function: Any) -> list[Any]:
+            return run.resumable_map(step, function, list(enumerate(shards)), [each] * len(shards), report, folder)
+
+        patterns = shuffle.gather([(name, 0, end) for job in found for name, (_, end) in job.pattern_spills])
+        tied = (
+            like.manifest["tied"]
+            if like
+            else copies.has_copies(inputs, patterns, sum(sizes), shuffle.gather(shards[0]))
         )
-        spills, labels, unlabelled = list[Spill](), Counter[str](), 0
-        for more_spills, more_labels, more in run.resumable_map("read", scatter, jobs, sizes, report, folder):
-            spills += more_spills
-            labels = Counter(dict(islice((labels + Counter(more_labels)).items(), MAX_CLASSES + 1)))
-            unlabelled += more
-        each = sum(sizes) // shuffle.shards
-        shards = shuffle.finish(run, spills, each, report) if spills else []
+        if tied:
+            spills = for_each_shard("find copies", partial(_tie_copies, shuffle))
+            shards = shuffle.finish(run, "deal copies", spills, each, report)
         train_rows = sum(file.rows for file in files["train"])
-        splitter, target, mean_weight = _from_sample(pipeline, shuffle, shards, labels, train_rows)
-        write = partial(_write_shard, data, inputs, shuffle, splitter, target, mean_weight)
-        results = run.resumable_map("shuffle", write, list(enumerate(shards)), [each] * len(shards), report, folder)
-        read, written, totals, digests = zip(*results, strict=True)
-        rows = dict(zip(SPLITS, np.sum(read, axis=0).tolist(), strict=True))
-        _check_splits(data, target, rows, np.sum(totals, axis=0))
+        splitter, target, mean_weight = _from_sample(run, shuffle, shards, target, train_rows, report)
+        results = for_each_shard("shuffle", partial(_write_shard, data, inputs, shuffle, splitter, target, mean_weight))
+        sums = {key: np.sum([r[key] for r in results], axis=0) for key in ("rows", "totals", "repeated", "crossing")}
+        rows = dict(zip(SPLITS, sums["rows"].tolist(), strict=True))
+        _check_splits(data, target, rows, sums["totals"], sums["crossing"])
+        if sums["crossing"]:
+            say(f"Left out {sums['crossing']:,} held-out rows that are copies of rows in an earlier split.")
+        if awaiting := sum(job.awaiting_label for job in found):
+            say(f"Left out {awaiting:,} rows that were younger than data.label_delay when the log was written.")
         return {
-            "parts": dict(zip(SPLITS, np.transpose(written).tolist(), strict=True)),
+            "parts": dict(zip(SPLITS, np.transpose([result["written"] for result in results]).tolist(), strict=True)),
             "rows": rows,
-            "rows_without_label": unlabelled,
-            "test_digests": joined_digests(digests),
+            "rows_without_label": sum(job.unlabelled for job in found) + awaiting,
+            "repeated_rows": int(sums["repeated"]),
+            "tied": tied,
+            "test_digests": joined_digests(result["digests"] for result in results),
             "target": dataclasses.asdict(target),
             "inputs": dataclasses.asdict(inputs),
-            "totals": np.sum(totals, axis=0).tolist(),
+            "totals": sums["totals"].tolist(),
         }
 
     versions = {split: [(file.url, file.version) for file in found] for split, found in files.items()}
-    settings = data.model_dump(exclude={"label_delay"})
-    return run.stage("prepare", [versions, settings, pipeline.task, pipeline.seed, dataclasses.asdict(inputs)], work)
+    settings = data.model_dump(), pipeline.retrain.model_dump(include={"delay", "max_label_ratio"})
+    keyed = [versions, settings, pipeline.task, pipeline.seed, dataclasses.asdict(inputs), like]
+    return run.stage("prepare", keyed, work)
 
 
 def target_of(prepared: Stage) -> Target:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from embedforest.features.rows import Inputs, Rows
+from embedforest.features.rows import Inputs, Rows, value_hashes
 from embedforest.features.slots import Slots
-from embedforest.features.text import tokenise
-from embedforest.stages.parts import BLOCK_ROWS, TRUTH, Part, field_name, packed_rows, truth_of
+from embedforest.stages.parts import BLOCK_ROWS, TRUTH, Part, field_name, packed_rows, share, truth_of
 from embedforest.tasks.metrics import Truth
 
 
@@ -26,6 +25,11 @@ class Shard(NamedTuple):
         return [self.take(slice(at, at + BLOCK_ROWS)) for at in range(0, self.rows.size, BLOCK_ROWS)]
 
 
+def read_sample(parts: list[Part], rows: int) -> pa.Table:
+    """The first rows, which are a random sample. With few and large groups, one part would hold too few of them."""
+    return pa.concat_tables(part.read() for part in share(parts, 0, 1, rows)).slice(0, rows)
+
+
 def read_shard(inputs: Inputs, slots: Slots, part: Part, numbers: bool = True) -> Shard:
     fields = [*map(field_name, range(len(inputs.fields))), *TRUTH, "row", "time"]
     return shard_of(inputs, slots, part.read(None if numbers else fields))
@@ -33,7 +37,6 @@ def read_shard(inputs: Inputs, slots: Slots, part: Part, numbers: bool = True) -
 
 def shard_of(inputs: Inputs, slots: Slots, table: pa.Table) -> Shard:
     rows, truth = packed_rows(table, len(inputs.fields)), truth_of(table)
-    blocks = (rows.spans[at : at + BLOCK_ROWS] for at in range(0, rows.size, BLOCK_ROWS))
-    whole = np.concatenate([tokenise(rows.data, spans, len(inputs.text), inputs.n_bags, 1).whole for spans in blocks])
+    whole = value_hashes(rows, len(inputs.text), inputs.n_bags)
     units = slots.units(whole, table["row"].to_numpy(), truth.groups)
     return Shard(rows, truth, whole, units, slots.of(units, table["time"].to_numpy()))

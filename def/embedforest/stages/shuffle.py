@@ -70,7 +70,7 @@ class Shuffle(NamedTuple):
         number, (first, end, streams) = job
         return self.deal(f"{name}-{first:05}-{number:05}.arrows", self.gather(streams), first, end)
 
-    def finish(self, run: Run, spills: list[Spill], shard_rows: int, report: Report) -> list[list[Stream]]:
+    def finish(self, run: Run, step: str, spills: list[Spill], shard_rows: int, report: Report) -> list[list[Stream]]:
         """Each shard's streams, given the spills that dealt all rows among all shards."""
         piles = self._piles(spills, 0, self.shards)
         for round_number in count(2):
@@ -82,8 +82,8 @@ class Shuffle(NamedTuple):
                 for pile, n in zip(piles, cuts, strict=True)
                 for k in range(n)
             ]
-            deal, rows = partial(self._deal_again, f"round{round_number}"), [shard_rows] * len(jobs)
-            dealt = iter(run.resumable_map(f"deal {round_number}", deal, jobs, rows, report, self.folder))
+            deal, rows = partial(self._deal_again, f"{step}-{round_number}"), [shard_rows] * len(jobs)
+            dealt = iter(run.resumable_map(f"{step} {round_number}", deal, jobs, rows, report, self.folder))
             piles = [
                 smaller
                 for pile, n in zip(piles, cuts, strict=True)

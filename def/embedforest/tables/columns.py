@@ -4,7 +4,10 @@ IDs and texts become strings, so that 7, 7.0 and "7" are one ID; numbers and tim
 Errors name the column and the cause but never a value, which may be private.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import date
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,22 +15,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.errors import InputError
+from embedforest.tables.ids import spell_id
 from embedforest.tables.limits import MAX_LIST_ITEMS, MAX_VALUE_BYTES
 from embedforest.tables.names import match_columns
-from embedforest.tables.spellings import parse_list, parse_numbers, parse_times, plain_id
+from embedforest.tables.spellings import parse_list, parse_numbers, plain_id
+from embedforest.tables.times import epoch_seconds, parse_times, seconds_of, timestamp_seconds
 
 ITEM_SEPARATOR = "\x1f"
 LARGEST_EXACT_FLOAT = 2**53
-EPOCH_SECONDS = (1e8, 1e11)  # 1973 to 5138: smaller numbers are no times, and larger ones count finer units
-TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+NUMBERS = "\0numbers"  # the column in which `as_table` may leave all the numeric ones, as a `matrix_column`
+MATRIX_ROWS = 1_024  # up to so many rows, a numeric column costs more to fetch than to convert
 
 _SMALL_STRINGS, _LARGE_STRING = (pa.string(), pa.string_view()), pa.large_string()
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
-def as_table(frame: Any, wanted: Sequence[str]) -> pa.Table:
-    """An Arrow, pandas or Polars table, or a dict of columns, as an Arrow table. Other columns are never converted."""
+def as_table(frame: Any, wanted: Sequence[str], numeric: Sequence[str] = ()) -> pa.Table:
+    """An Arrow, pandas or Polars table, or a dict of columns, as an Arrow table. Other columns are never converted.
+
+    `numeric` are those of the wanted columns that will be read only by `number_matrix`, in that order.
+    """
     if isinstance(frame, pa.Table | pa.RecordBatch):
         matches = match_columns(frame.column_names, wanted, "The input")
         if all(name == found for name, found in matches.items()):
@@ -35,41 +43,78 @@ def as_table(frame: Any, wanted: Sequence[str]) -> pa.Table:
         return frame.select(list(matches.values())).rename_columns(list(matches))
     if not isinstance(frame, Mapping) and not hasattr(frame, "columns"):
         raise InputError(f"Expected an Arrow, pandas or Polars table, not a {type(frame).__name__}.")
-    labels = list(frame if isinstance(frame, Mapping) else frame.columns)
+    is_pandas = hasattr(frame, "iloc")
+    labels = frame.columns.tolist() if is_pandas else list(frame if isinstance(frame, Mapping) else frame.columns)
+    places = {str(label): place for place, label in enumerate(labels)}
     matches = match_columns([str(label) for label in labels], wanted, "The input")
-    by_name = {str(label): label for label in labels}
-    matches = matches or {name: name for name in list(by_name)[:1]}
-    arrays = {name: as_array(frame[by_name[found]], name) for name, found in matches.items()}
+    matches, arrays = matches or {name: name for name in list(places)[:1]}, {}
+    if is_pandas and len(numeric) > 4 and len(frame) <= MATRIX_ROWS:
+        arrays[NUMBERS] = matrix_column(_pandas_numbers(frame, {name: places[matches.pop(name)] for name in numeric}))
+    arrays |= {name: as_array(frame[labels[places[found]]], name) for name, found in matches.items()}
     if len({len(array) for array in arrays.values()}) > 1:
         raise InputError("The input's columns differ in length.")
     return pa.table(arrays)
+
+
+def _pandas_numbers(frame: Any, places: Mapping[str, int]) -> np.ndarray:
+    """The columns at these places as a float64 matrix. Those that NumPy holds as numbers are fetched together."""
+    matrix, taken = np.empty((len(frame), len(places))), np.array(list(places.values()))
+    plain = np.array([isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in frame.dtypes.values[taken]])
+    matrix[:, plain] = frame.take(taken[plain], axis=1).to_numpy(np.float64)
+    for column, name in zip(np.flatnonzero(~plain), np.array(list(places), object)[~plain], strict=True):
+        matrix[:, column] = as_numbers(as_array(frame.iloc[:, places[name]], name), name)
+    return matrix
 
 
 def as_array(values: Any, name: str) -> Column:
     """A column from a Series or a sequence of Python values."""
     if hasattr(values, "to_arrow"):
         return values.to_arrow()
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
     if isinstance(values, str | bytes | Mapping):
         raise InputError(f"Column {name!r} should be a list of values. For a single row, use predict_one.")
-    try:
-        return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError, ValueError):
-        pass
+    failures = (pa.ArrowException, OverflowError, TypeError, ValueError)
+    with suppress(*failures):
+        array = pa.array(values, from_pandas=True)
+        if getattr(values, "dtype", object) != np.dtype(object) or _kept_every_value(array, values):
+            return array
     # Arrow has no type for a mix of numbers and text, or for integers beyond 64 bits, but text holds them all.
     try:
+        if all(value is None or isinstance(value, date) for value in values):
+            seconds = np.array([value and seconds_of(value) for value in values], float)
+            return pa.array((seconds * 1e6).round(), from_pandas=True).cast(pa.int64(), False).cast(pa.timestamp("us"))
         return pa.array([_spelled(value) for value in values], from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+    except UnicodeError:
+        raise InputError(
+            f"Column {name!r} has a broken character: half of a UTF-16 pair, such as an emoji cut in two. Remove it."
+        ) from None
+    except failures:
         raise InputError(f"Column {name!r} mixes values that can't be read as one type.") from None
 
 
+def _kept_every_value(array: Column, values: Any) -> bool:
+    """Arrow takes a column's type from its first values, and forces the others into it: a time may lose its hour."""
+    if is_list(array.type):
+        items = [item for value in values if hasattr(value, "__len__") for item in value]
+        return _kept_every_value(pc.list_flatten(array), items)
+    if is_string(array.type) or len(types := set(map(type, values)) - {type(None)}) <= 1 or types == {int, float}:
+        return True
+    return len(set(map(type, compress(values, array.is_valid().to_pylist())))) <= 1
+
+
 def _spelled(value: Any) -> Any:
-    if isinstance(value, list):
+    """A Python value as the text that Arrow would make of it alone."""
+    if isinstance(value, list | tuple | set | np.ndarray):
         return [_spelled(item) for item in value]
-    if isinstance(value, bool | np.bool_):
-        return str(value).lower()
-    if isinstance(value, float | np.floating) and not np.isnan(value):
-        return str(int(value)) if float(value).is_integer() else repr(float(value))
-    return str(value) if isinstance(value, int | np.integer) else value
+    if value is None or isinstance(value, str | bytes):
+        return value
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    alone = pa.array([value], from_pandas=True)
+    if pa.types.is_floating(alone.type) and abs(value) > LARGEST_EXACT_FLOAT:
+        return repr(float(value))
+    return _strings(alone, "")[0].as_py() or None
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -107,11 +152,27 @@ def as_strings(column: Column, name: str, *, lists: bool = False) -> pa.Array:
     return _within_limit(_joined(array, name) if lists and is_list(array.type) else _strings(array, name), name)
 
 
-def as_names(column: Column, name: str) -> pa.Array:
-    """`as_strings` for a column of few values that are shown and compared as text, each in its plain spelling."""
-    distinct = as_strings(column, name).dictionary_encode()
-    names = [plain_id(text) for text in utf8(distinct.dictionary, name).to_pylist()]
-    return pa.array(names, _LARGE_STRING).take(distinct.indices)
+def as_ids(column: Column, name: str, id_type: str | None, *, lists: bool = False) -> pa.Array:
+    """`as_strings`, with one spelling for each value of the column's ID type (see `ids.py`)."""
+    strings = as_strings(column, name, lists=lists)
+    if id_type is None:
+        return strings
+    return _respelled(strings, name, lambda text: spell_ids(text, id_type))
+
+
+def spell_ids(text: str, id_type: str) -> str:
+    """`spell_id` for one ID, or for each item of a joined list."""
+    return ITEM_SEPARATOR.join(spell_id(item, id_type) for item in text.split(ITEM_SEPARATOR))
+
+
+def as_names(column: Column, name: str, id_type: str | None = None) -> pa.Array:
+    """`as_ids` for a column of few values that are shown and compared as text, each in its plain spelling."""
+    return _respelled(as_ids(column, name, id_type), name, plain_id)
+
+
+def _respelled(strings: pa.Array, name: str, spell: Callable[[str], str]) -> pa.Array:
+    distinct = strings.dictionary_encode()
+    return pa.array(map(spell, utf8(distinct.dictionary, name).to_pylist()), _LARGE_STRING).take(distinct.indices)
 
 
 def _within_limit(strings: pa.Array, name: str) -> pa.Array:
@@ -177,10 +238,8 @@ def _float_ids(array: pa.Array, name: str) -> pa.Array:
 def as_numbers(column: Column, name: str) -> np.ndarray:
     """A numeric column as float64; a date or time counts as seconds since 1970."""
     array = decoded(column)
-    if pa.types.is_date(array.type):
-        array = array.cast(pa.timestamp("s"))
-    if pa.types.is_timestamp(array.type):
-        return as_numbers(array.cast(pa.int64()), name) / TICKS_A_SECOND[array.type.unit]
+    if is_time(array.type):
+        return timestamp_seconds(array)
     if is_string(array.type):
         array = parse_numbers(array, name)
     try:
@@ -192,28 +251,44 @@ def as_numbers(column: Column, name: str) -> np.ndarray:
         ) from None
 
 
-def as_seconds(column: Column, name: str, time_format: str | None = None, *, epoch: bool = False) -> np.ndarray:
-    """A time column as seconds since 1970; a time without a zone is UTC.
+def number_matrix(columns: Any, names: Sequence[str], n_rows: int) -> np.ndarray:
+    """`as_numbers` for each named column of a table or a mapping, as (columns, rows)."""
+    if isinstance(columns, pa.Table) and len(names) > 4 and 0 < n_rows <= MATRIX_ROWS:
+        if columns.schema.get_field_index(NUMBERS) >= 0:
+            return column_matrix(columns[NUMBERS], np.float64).T
+        with suppress(pa.ArrowTypeError):  # a column is not of a numeric type
+            (batch,) = columns.select(names).combine_chunks().to_batches()
+            return batch.append_column(NUMBERS, pa.nulls(n_rows, pa.float64())).to_tensor(True).to_numpy().T[:-1]
+    matrix = np.empty((len(names), n_rows))
+    for row, name in zip(matrix, names, strict=True):
+        row[:] = as_numbers(columns[name], name)
+    return matrix
 
-    Plain numbers stay as they are, unless `epoch` asks for real times. Their size then gives their unit.
-    """
+
+def time_values(column: Column, name: str, time_format: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """A time column's seconds since 1970, and which values are plain numbers instead, still in their own unit."""
     array = decoded(column)
-    if time_format == "%s":
-        time_format, epoch = None, False
+    counts_seconds, time_format = time_format == "%s", None if time_format == "%s" else time_format
     if time_format is not None and (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
         array = as_strings(array, name)
     if is_string(array.type):
-        array = parse_times(array, name, time_format)
-    values = as_numbers(array, name)
-    if not epoch or is_time(array.type) or not len(sizes := np.abs(values[np.isfinite(values) & (values != 0)])):
+        values, plain = parse_times(utf8(array, name), name, time_format)
+    else:
+        values, plain = as_numbers(array, name), np.full(len(array), not is_time(array.type))
+    return values, plain & (not counts_seconds)
+
+
+def as_seconds(
+    column: Column, name: str, time_format: str | None = None, *, epoch: bool = False, unit: str | None = None
+) -> np.ndarray:
+    """A time column as seconds since 1970; a time without a zone is UTC.
+
+    Plain numbers stay as they are, unless `epoch` says that they count from 1970. `unit` is for `epoch_seconds`.
+    """
+    values, plain = time_values(column, name, time_format)
+    if not epoch or not plain.any():
         return values
-    if (size := np.median(sizes)) < EPOCH_SECONDS[0]:
-        raise InputError(
-            f"Column {name!r} should hold times, but has numbers too small to count seconds since 1970, such as a "
-            "spreadsheet's day numbers. Write times in ISO 8601, or train with a data.time_format: '%Y%m%d' for "
-            "20240131, or '%s' for seconds from any start."
-        )
-    return values / next((ticks for ticks in TICKS_A_SECOND.values() if size < EPOCH_SECONDS[1] * ticks), 1e9)
+    return np.where(plain, epoch_seconds(np.where(plain, values, 0), name, unit), values)
 
 
 def matrix_column(matrix: np.ndarray) -> pa.Array:

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from embedforest.errors import InputError
 
@@ -29,6 +30,19 @@ def match_columns(present: Sequence[str], wanted: Iterable[str], where: str, adv
         if counts[name] > 1:
             raise InputError(f"{where} has {counts[name]} columns named {name!r}. Rename all but one.")
     return matches
+
+
+def names_among(present: Iterable[Any], names: Sequence[str]) -> list[str]:
+    """Those of `names` that are present, in their own spelling or in one that is not another's."""
+    present = set(map(str, present))
+    others = set(map(plain_name, present.difference(names)))
+    return [name for name in names if name in present or (others and plain_name(name) in others)]
+
+
+def match_keys(row: Mapping[Any, Any], wanted: Iterable[str], where: str) -> dict[str, Any]:
+    """A row's values under the wanted names."""
+    values = {str(key): value for key, value in row.items()}
+    return {name: values[found] for name, found in match_columns(list(values), wanted, where).items()}
 
 
 def require_columns(present: Sequence[str], wanted: Iterable[str], where: str) -> None:

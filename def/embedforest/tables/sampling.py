@@ -25,8 +25,11 @@ def _batches(job: list[Piece], columns: Sequence[str] | None, rows: int) -> Iter
                 return
 
 
-def spread_sample(files: Sequence[SourceFile], columns: Sequence[str] | None = None) -> pa.Table:
-    """Rows from several places in the log, which may be sorted. Only columns that all of them have are kept."""
+def spread_sample(files: Sequence[SourceFile], columns: Sequence[str] | None = None, typed: bool = True) -> pa.Table:
+    """Rows from several places in the log, in its order. Only columns that all of them have are kept.
+
+    Unless `typed`, the numbers in text files stay text.
+    """
     width = max(len(columns or file.schema) for file in files) or 1
     wanted, scanned = min(SAMPLE_ROWS, SAMPLE_VALUES // width), max(SCANNED_VALUES // max(width, 16), 1)
     jobs, rng = deal_pieces(files, max(wanted // SAMPLE_JOBS, 1), workers=1), np.random.default_rng(0)
@@ -47,14 +50,14 @@ def spread_sample(files: Sequence[SourceFile], columns: Sequence[str] | None = N
     any_text, everywhere = any(file.text for file in sampled), set.intersection(*(set(t.column_names) for t in tables))
     return pa.table(
         {
-            name: _joined([table.select([name]) for table in tables], any_text or name in untyped)
+            name: _joined([table.select([name]) for table in tables], any_text or name in untyped, typed)
             for name in tables[0].column_names
             if name in everywhere
         }
     )
 
 
-def _joined(parts: list[pa.Table], untyped: bool) -> pa.Array:
+def _joined(parts: list[pa.Table], untyped: bool, typed: bool) -> pa.Array:
     name = parts[0].column_names[0]
     try:
         column = decoded(pa.concat_tables(parts, promote_options="permissive")[0])
@@ -65,7 +68,7 @@ def _joined(parts: list[pa.Table], untyped: bool) -> pa.Array:
         except InputError:
             return pa.nulls(sum(map(len, parts)), pa.struct([]))
         untyped = True
-    return _typed(column, name) if untyped and is_string(column.type) else column
+    return _typed(column, name) if typed and untyped and is_string(column.type) else column
 
 
 def _typed(strings: pa.Array, name: str) -> pa.Array:

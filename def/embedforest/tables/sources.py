@@ -36,6 +36,7 @@ class SourceFile(NamedTuple):
     group_rows: tuple[int, ...]  # rows in each row group; for a text file, one estimate
     size: int  # bytes
     text: TextLayout | None  # None for Parquet
+    written: float  # when it was last changed, in seconds since 1970
 
     @property
     def rows(self) -> int:
@@ -75,16 +76,17 @@ def naming(url: str) -> Iterator[None]:
         raise InputError(f"{url}: {_CHANGED}" if code == errno.EBUSY else f"Can't read {url}: {error}") from None
 
 
-def _stamp(url: str, file: Any) -> tuple[int, str]:
-    """An open file's size and version. A local file's change time, unlike its mtime, can't be set back."""
+def _stamp(url: str, file: Any) -> tuple[int, str, float]:
+    """An open file's size, version and date. A local file's change time, unlike its mtime, can't be set back."""
     if storage.is_local(url):
         status = os.fstat(file.fileno())
         if abs(time.time() - status.st_ctime) < CLOCK_TICK:
             time.sleep(CLOCK_TICK)
-        return status.st_size, f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        return status.st_size, f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}", status.st_mtime
     fs, path = storage.locate(url)
     info = getattr(file, "details", None) or fs.info(path)
-    return info["size"], f"{info['size']}:{info.get('ETag') or fs.ukey(path)}"
+    written = info["LastModified"].timestamp() if "LastModified" in info else time.time()
+    return info["size"], f"{info['size']}:{info.get('ETag') or fs.ukey(path)}", written
 
 
 def _parquet(file: IO[bytes], at_once: bool = False) -> pq.ParquetFile:
@@ -109,7 +111,7 @@ def find_files(
     def describe(url: str) -> SourceFile:
         partition, text = partition_values(url), None
         with naming(url), storage.reading(url) as file:
-            size, version = _stamp(url, file)
+            size, version, written = _stamp(url, file)
             magic = file.read(4)
             file.seek(0)
             if not size:
@@ -124,7 +126,7 @@ def find_files(
                 schema, rows = text.schema if text else pa.schema([]), [count]
         schema = pa.schema([*schema, *((name, pa.large_string()) for name in partition if name not in schema.names)])
         return SourceFile(
-            url, version, shared.setdefault(schema, schema), tuple(rows), size, shared.setdefault(text, text)
+            url, version, shared.setdefault(schema, schema), tuple(rows), size, shared.setdefault(text, text), written
         )
 
     with ThreadPoolExecutor(1 if storage.is_local(source) else 32) as pool:

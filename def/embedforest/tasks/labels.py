@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,9 @@ from embedforest.tasks.target import Target, Task
 
 MAX_CLASSES = 256
 _SPELLINGS = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
-_NEGATIVE = re.compile(r"(no|not|non)[\W_]|neg(ative)?$")
+_DENIAL = re.compile(r"(no|not|non|never|\w+n['\u2019]?t)[\W_]|.*[\W_]not[\W_]")
+_DENYING_PREFIXES = ("no", "not", "non", "un", "in", "im", "ir", "il", "dis", "mis")
+_NEGATIVE_WORDS = re.compile(r"neg(ative)?|none|absent|off|irrelevant|legit(imate)?|genuine|benign|ham")
 
 
 def _meaning(label: str, task: Task = "binary") -> str:
@@ -24,6 +27,13 @@ def _meaning(label: str, task: Task = "binary") -> str:
     return word.casefold() if len(word) > 1 else word  # the letters a and A may be two classes
 
 
+def _denies(word: str, other: str) -> bool:
+    """Whether a label says that nothing happened, as "no click" does, or "irrelevant" does beside "relevant"."""
+    stem = re.sub(r"^is[\W_]", "", other)[:4]
+    prefixed = any(re.match(rf"{prefix}[\W_]?{re.escape(stem)}", word) for prefix in _DENYING_PREFIXES)
+    return prefixed or bool(_NEGATIVE_WORDS.fullmatch(word) or _DENIAL.match(word))
+
+
 def _in_order(labels: list[str]) -> list[str]:
     try:
         return sorted(labels, key=float)
@@ -32,8 +42,9 @@ def _in_order(labels: list[str]) -> list[str]:
 
 
 def class_target(task: Task, counts: Counter[str], positive: str | None, column: str) -> Target:
-    """The classes of a label column. Of two numbers the larger is positive, else the rarer word that
-    is not a denial.
+    """The classes of a label column.
+
+    Of two numbers, the larger is positive. Of two words, one that denies the other is negative, or else the commoner.
     """
     if len(counts) > MAX_CLASSES:
         raise InputError(
@@ -57,7 +68,8 @@ def class_target(task: Task, counts: Counter[str], positive: str | None, column:
         try:
             positive = max(spelling, key=float)
         except ValueError:
-            positive = min(spelling, key=lambda word: (bool(_NEGATIVE.match(word)), rows[spelling[word]], word))
+            others = dict(zip(spelling, reversed(spelling), strict=True))
+            positive = min(spelling, key=lambda word: (_denies(word, others[word]), rows[spelling[word]], word))
     if _meaning(positive) not in spelling:
         raise InputError(f"data.positive is {positive!r}, which is not a value of label column {column!r}.")
     return Target(task, sorted(rows, key=lambda label: _meaning(label) == _meaning(positive)))
@@ -70,3 +82,11 @@ def encode_labels(target: Target, labels: pa.ChunkedArray) -> np.ndarray:
     distinct = labels.unique()
     encoded = np.array([numbers[_meaning(label, target.task)] for label in distinct.to_pylist()], np.float32)
     return encoded[pc.index_in(labels, distinct).to_numpy()]
+
+
+def regression_bounds(labels: Sequence[float]) -> tuple[float | None, float | None]:
+    """The lowest and highest predictions. Labels that never cross 0, or that are shares, are taken to be unable to."""
+    low, high = min(labels, default=-1.0), max(labels, default=1.0)
+    if low >= 0:
+        return 0.0, 1.0 if 0.5 < high <= 1 else None
+    return None, 0.0 if high <= 0 else None

@@ -53,9 +53,9 @@ def training_losses(target: Target, raw: np.ndarray, truth: Truth) -> tuple[np.n
 
 
 def group_losses(target: Target, raw: np.ndarray, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
-    """The same for the reported loss, which differs only for ranking: NDCG is too noisy to stop on."""
+    """The same for the reported loss, which is that of the served predictions. For ranking it is 1 - NDCG."""
     if target.task != "ranking":
-        return training_losses(target, raw, truth)
+        return training_losses(target, target.bounded(raw), truth)
     group = group_numbers(truth.groups)
     weights = np.bincount(group, truth.weights) / np.bincount(group)
     return (1 - ndcg(target, raw, truth, NDCG_DEPTH)) * weights, weights
@@ -96,6 +96,7 @@ def task_metrics(target: Target, raw: np.ndarray, truth: Truth) -> dict[str, flo
         group_weights = group_losses(target, raw, truth)[1]
         depths = (1, 5, NDCG_DEPTH)
         return {f"ndcg_at_{k}": float(np.average(ndcg(target, raw, truth, k), weights=group_weights)) for k in depths}
+    raw = target.bounded(raw)
     errors = (raw[:, 0] - truth.labels) * target.scale
     found = {"rmse": loss(target, raw, truth) ** 0.5, "mae": float(np.average(np.abs(errors), weights=weights))}
     if len(raw) > 1:

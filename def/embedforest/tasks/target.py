@@ -20,6 +20,8 @@ class Target:
     classes: list[str] = field(default_factory=list)  # for binary: the negative, then the positive
     centre: float = 0.0
     scale: float = 1.0
+    lowest: float | None = None  # regression's predictions stay within these, in the label's units
+    highest: float | None = None
 
     @property
     def n_outputs(self) -> int:
@@ -34,7 +36,7 @@ class Target:
             return np.exp(log_softmax(raw))
         if self.task == "binary":
             return 1 / (1 + np.exp(np.minimum(-raw[:, 0], 700 if raw.itemsize == 8 else 80)))
-        return raw[:, 0] * self.scale + self.centre
+        return np.clip(raw[:, 0] * self.scale + self.centre, *self._bounds)
 
     def prediction(self, raw: np.ndarray) -> float | np.ndarray:
         """`predictions` for a single row, without the cost of array arithmetic on one number."""
@@ -42,7 +44,16 @@ class Target:
             return self.predictions(raw)[0]
         if self.task == "binary":
             return 1 / (1 + math.exp(min(-raw.item(), 700)))
-        return raw.item() * self.scale + self.centre
+        return min(max(raw.item() * self.scale + self.centre, self._bounds[0]), self._bounds[1])
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        return -math.inf if self.lowest is None else self.lowest, math.inf if self.highest is None else self.highest
+
+    def bounded(self, raw: np.ndarray) -> np.ndarray:
+        """Raw scores that stand for the predictions as they are served."""
+        low, high = ((bound - self.centre) / self.scale for bound in self._bounds)
+        return np.clip(raw, low, high)
 
     def outcomes(self, labels: np.ndarray) -> np.ndarray:
         """Labels as (rows, outputs), whose mean a model should predict."""
