@@ -102,7 +102,7 @@ def has_copies(inputs: Inputs, sample: pa.Table, n_rows: int, shard: pa.Table) -
     sizes = np.bincount(pattern, rows)
     uncommon = sizes[~_is_common(sizes, n_rows)]
     repeated = ((sizes > 1) & ~_is_common(sizes, n_rows))[pattern]
-    if not repeated.any() or len(uncommon) < FEW_PATTERNS * uncommon.sum():
+    if not repeated.any() or len(uncommon) < max(FEW_PATTERNS * uncommon.sum(), min(100, uncommon.sum() / 2)):
         return False
     if _labels_disagree(pattern[repeated], sample["label"].to_numpy()[repeated], rows[repeated]):
         return False
