@@ -12,6 +12,7 @@ import embedforest
 from embedforest import InputError, spec, storage
 from embedforest.stages.clean import clean
 from embedforest.stages.generate import generate
+from embedforest.stages.outputs import check_retraining_folder
 from embedforest.stages.predict import predict_files
 from embedforest.stages.run import open_run
 from embedforest.tables.listing import list_files
@@ -128,6 +129,17 @@ def test_a_run_refuses_a_users_file_in_the_place_of_its_lock_or_folders(tmp_path
     with pytest.raises(InputError, match=name.split("/")[0]), open_run(PIPELINE, str(tmp_path)):
         pass
     assert read(tmp_path / name) == b"mine"
+
+
+@pytest.mark.parametrize("name", ["tick.json", "_tick/notes.txt", "_tick/report.json", "_tick/work/notes.txt"])
+def test_retraining_takes_its_own_folder_but_not_one_with_a_users_file(folder, name):
+    storage.write_json(f"{folder}/tick.json", {"status": "promoted", "version": 1, "gate": []})
+    with open_run(PIPELINE, f"{folder}/_tick") as run:
+        run.stage("prepare", [], lambda *_: {})
+        check_retraining_folder(f"{folder}/tick.json", f"{folder}/_tick")
+    write(f"{folder}/{name}")
+    with pytest.raises(InputError, match=name):
+        check_retraining_folder(f"{folder}/tick.json", f"{folder}/_tick")
 
 
 def test_a_run_refuses_a_folder_inside_its_own_data(tmp_path):

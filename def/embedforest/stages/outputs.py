@@ -5,6 +5,7 @@ Files are known by their content, so the folders of every release count, whereve
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 
 from embedforest import storage
@@ -12,6 +13,7 @@ from embedforest.errors import InputError
 from embedforest.tables.listing import would_list
 
 TITLE_BYTES = 8_192  # a report's page has its title within so many
+_RUN_FILE = re.compile(r"\.lock(/\d+)?|report\.(json|html)|model/[^/]+|work/[\w-]+-[0-9a-f]{16}/.+|\..+\.[0-9a-f]{32}")
 
 
 def has_keys(url: str, *keys: str) -> bool:
@@ -54,3 +56,11 @@ def check_run_folder(out: str, sources: Mapping[str, str]) -> None:
     require_replaceable(f"{out}/report.json", lambda url: has_keys(url, "served", "models", "test_digests"))
     require_replaceable(f"{out}/report.html", _is_report_page)
     require_replaceable(f"{out}/model/model.json", lambda url: has_keys(url, "format_version", "arrays", "checksum"))
+
+
+def check_retraining_folder(outcome: str, run: str) -> None:
+    """Retraining replaces the file `outcome`, and removes the folder `run` whole when it is done."""
+    require_replaceable(outcome, lambda url: has_keys(url, "status", "version", "gate"))
+    check_run_folder(run, {})
+    if foreign := [name for name in storage.sizes(run) if not _RUN_FILE.fullmatch(name)]:
+        raise InputError(f"{run}/{min(foreign)} would be removed, but retraining did not write it. Move it.")

@@ -94,7 +94,10 @@ def _join_process_group(gang: Gang) -> None:
         listener = socket.create_server((gang.host, 0), family=socket.AF_INET6 if ":" in gang.host else socket.AF_INET)
         port, descriptor = listener.getsockname()[1], listener.detach()
     host, port = gang.gather((gang.host, port))[0]
-    store = distributed.TCPStore(host, port, gang.size, gang.rank == 0, TORCH_WAIT, master_listen_fd=descriptor)
+    # In torch 2.6 only the store without libuv takes a socket.
+    store = distributed.TCPStore(
+        host, port, gang.size, gang.rank == 0, TORCH_WAIT, master_listen_fd=descriptor, use_libuv=False
+    )
     distributed.init_process_group("gloo", store=store, rank=gang.rank, world_size=gang.size, timeout=TORCH_WAIT)
 
 
