@@ -27,7 +27,7 @@ from unittest import mock
 import boto3
 import psutil
 
-from embedforest.stages.ray_executor import LOCAL_RAY
+from embedforest.runtime.ray_executor import LOCAL_RAY
 
 BUCKET = "logs"
 START_SECONDS = 180

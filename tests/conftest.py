@@ -36,9 +36,9 @@ def tracking_uri(tmp_path_factory):
 @pytest.fixture
 def untracked(monkeypatch):
     """For tests that train many small models and don't look at MLflow."""
-    monkeypatch.setattr("embedforest.stages.pipeline.log_training", lambda *_: {})
-    monkeypatch.setattr("embedforest.stages.inspect.render_page", lambda *_: "")
-    monkeypatch.setattr("embedforest.reporting.tracker.Tracker._send", lambda *_: None)
+    monkeypatch.setattr("embedforest.training.pipeline.log_training", lambda *_: {})
+    monkeypatch.setattr("embedforest.commands.inspect.render_page", lambda *_: "")
+    monkeypatch.setattr("embedforest.tracking.tracker.Tracker._send", lambda *_: None)
 
 
 @pytest.fixture

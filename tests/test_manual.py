@@ -19,12 +19,12 @@ import pyarrow.parquet as pq
 import pytest
 import typer
 import yaml
-from conftest import QUICK
 
 import embedforest
 from embedforest.cli import app
 from embedforest.spec import load_pipeline
 from embedforest.tables.synthetic import SyntheticLog
+from tests.conftest import QUICK
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from embedforest.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from embedforest.commands.compare import compare
     from embedforest.forests.exact.estimator import ExactTree
-    from embedforest.serving.model import Model
-    from embedforest.serving.saved import load
-    from embedforest.stages.comparison import compare
-    from embedforest.stages.pipeline import train
+    from embedforest.model.model import Model
+    from embedforest.model.saved import load
+    from embedforest.training.pipeline import train
     from embedforest.trees import Forest
 
 __version__ = "0.1.0"
@@ -21,10 +21,10 @@ __all__ = ["ExactTree", "Forest", "InputError", "Model", "RunError", "compare", 
 _HOMES = {
     "ExactTree": "forests.exact.estimator",
     "Forest": "trees",
-    "Model": "serving.model",
-    "compare": "stages.comparison",
-    "load": "serving.saved",
-    "train": "stages.pipeline",
+    "Model": "model.model",
+    "compare": "commands.compare",
+    "load": "model.saved",
+    "train": "training.pipeline",
 }
 
 

@@ -27,7 +27,9 @@ Workers = Annotated[int, Option(min=1, help="More than one runs on Ray.")]
 PipelineFile = Annotated[str, Argument(help="The pipeline file.")]
 Overrides = Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")]
 AsOf = Annotated[str | None, Option(help="End the window at this date or time (ISO 8601), not now.")]
-TickFolder = Annotated[str | None, Option(help="For the lock and the work. By default, runs/NAME by the pipeline.")]
+RetrainingFolder = Annotated[
+    str | None, Option(help="For the lock and the work. By default, runs/NAME by the pipeline.")
+]
 Accepted = Annotated[
     list[str] | None, Option(metavar="COLUMN", help="This column is meant to be new, changed or gone. Repeat for more.")
 ]
@@ -58,7 +60,7 @@ def init(
     header: Header = "",
 ) -> None:
     """Write a pipeline file for a log, with its columns typed from a sample."""
-    from embedforest.stages.init import write_pipeline
+    from embedforest.commands.init import write_pipeline
 
     write_pipeline(source, label, out, header.split(",") if header else ())
     print(f"Wrote {out}. Check it, then run: embedforest train {out} --out runs/first")
@@ -83,8 +85,8 @@ def plan(
     memory_gb: Annotated[float | None, Option(min=0.1, help="Each worker's memory; by default this machine's.")] = None,
 ) -> None:
     """Estimate each stage's storage, memory and workers from the input's metadata."""
+    from embedforest.sizing.plan import plan_pipeline, print_plan
     from embedforest.spec import load_pipeline
-    from embedforest.stages.plan import plan_pipeline, print_plan
 
     print_plan(plan_pipeline(load_pipeline(pipeline, overrides or ()), memory_gb))
 
@@ -92,7 +94,7 @@ def plan(
 @app.command()
 def clean(out: Annotated[str, Argument(help="The run's folder, local or s3://.")]) -> None:
     """Remove a run's intermediate data. Its model and reports stay."""
-    from embedforest.stages.clean import clean as remove_stages
+    from embedforest.commands.clean import clean as remove_stages
     from embedforest.storage import absolute
 
     print(f"Freed {remove_stages(absolute(out)) / 1e6:,.1f} MB in {out}")
@@ -109,7 +111,7 @@ def predict(
     explain: Annotated[bool, Option("--explain", help="Add each input column's contribution to the score.")] = False,
 ) -> None:
     """Score rows into a `prediction` column, in input order."""
-    from embedforest.stages.predict import predict_files
+    from embedforest.commands.predict import predict_files
     from embedforest.storage import absolute
 
     rows = predict_files(
@@ -125,7 +127,7 @@ def inspect(
     dump: Annotated[bool, Option("--dump", help="Print the whole model instead, one node a line.")] = False,
 ) -> None:
     """Summarise a model, and rank its input columns by gain and their pairs by frequency."""
-    from embedforest.stages.inspect import inspect_model
+    from embedforest.commands.inspect import inspect_model
 
     inspect_model(model, top, dump)
 
@@ -153,7 +155,7 @@ def benchmark(
     rows: Annotated[int, Option(min=1, help="How many rows to time.")] = 100_000,
 ) -> None:
     """Time a model on this machine by thread count, and log the table to MLflow."""
-    from embedforest.stages.benchmark import benchmark_model
+    from embedforest.commands.benchmark import benchmark_model
     from embedforest.storage import absolute
 
     benchmark_model(model, absolute(source), rows)
@@ -162,8 +164,8 @@ def benchmark(
 @app.command()
 def compare(runs: Annotated[list[str], Argument(metavar="RUN...", help="MLflow run ids or run folders.")]) -> None:
     """Compare the losses of runs that share their test rows (the paper's table 5)."""
+    from embedforest.commands import compare as comparison
     from embedforest.reporting.tables import print_table
-    from embedforest.stages import comparison
 
     table = comparison.compare(runs)
     rows = [{key: f"{cell:.2f}" if isinstance(cell, float) else cell for key, cell in row.items()} for row in table]
@@ -179,7 +181,7 @@ def generate(
     workers: Workers = 1,
 ) -> None:
     """Write a synthetic sponsored-search log whose click probability is known."""
-    from embedforest.stages.generate import generate as write_log
+    from embedforest.commands.generate import generate as write_log
     from embedforest.storage import absolute
     from embedforest.tables.synthetic import SyntheticLog
 
@@ -193,7 +195,7 @@ def dashboard(
     browser: Annotated[bool, Option(help="Open it in a browser.")] = True,
 ) -> None:
     """Open MLflow's dashboard on the runs in MLFLOW_TRACKING_URI, or else in this folder."""
-    from embedforest.operations.dashboard import open_dashboard
+    from embedforest.tracking.dashboard import open_dashboard
 
     raise typer.Exit(open_dashboard(port, browser))
 
@@ -204,14 +206,14 @@ def submit(
     address: Annotated[str, Option(help="The cluster's Jobs API, such as http://127.0.0.1:8265.")],
     out: Annotated[str | None, Option(help="The run's folder. By default, in the data's bucket.")] = None,
     overrides: Overrides = None,
-    retrain: Annotated[bool, Option("--retrain", help="Run a tick of retraining, not a training.")] = False,
+    retrain: Annotated[bool, Option("--retrain", help="Run `retrain`, not `train`.")] = False,
     as_of: AsOf = None,
     detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
     job_id: Annotated[str | None, Option(help="A job with this id is followed, or resumed if it failed.")] = None,
     shared_paths: Annotated[bool, Option("--shared-paths", help="Every node mounts these local paths.")] = False,
 ) -> None:
     """Train on a Ray cluster: ship the pipeline and this package, stream the logs, and exit with the job's status."""
-    from embedforest.operations.submit import Job, submit
+    from embedforest.jobs.submit import Job, submit
 
     job = Job(pipeline, overrides or (), out, retrain, as_of, shared_paths)
     raise typer.Exit(submit(job, address, job_id, detach))
@@ -221,12 +223,14 @@ def submit(
 def retrain(
     pipeline: PipelineFile,
     as_of: AsOf = None,
-    out: TickFolder = None,
+    out: RetrainingFolder = None,
     overrides: Overrides = None,
     accept: Accepted = None,
 ) -> None:
-    """Do one tick: train on the newest data, register the model, and make it champion if it passes the gate."""
-    from embedforest.operations.retrain import retrain
+    """Do one retraining run: train on the newest data, register the model, and make it champion if it passes
+    the gate.
+    """
+    from embedforest.retraining.retrain import retrain
 
     retrain(pipeline, out, overrides or (), as_of, accept or ())
 
@@ -236,11 +240,11 @@ def schedule(
     pipeline: PipelineFile,
     cron: Annotated[str | None, Option(help="Such as '0 3 * * *'. By default, retrain.cron.")] = None,
     timezone: Annotated[str | None, Option(help="Such as Europe/Paris. By default, retrain.timezone.")] = None,
-    out: TickFolder = None,
+    out: RetrainingFolder = None,
     overrides: Overrides = None,
 ) -> None:
     """Run `retrain` on a cron schedule, until stopped."""
-    from embedforest.operations.schedule import schedule
+    from embedforest.jobs.schedule import schedule
 
     schedule(pipeline, out, overrides or (), cron, timezone)
 
@@ -252,7 +256,7 @@ def rollback(
     accept: Accepted = None,
 ) -> None:
     """Give the `champion` alias back to the version that had it before."""
-    from embedforest.operations.versions import rollback
+    from embedforest.tracking.versions import rollback
 
     print(rollback(name, to, accept or ()))
 

@@ -199,7 +199,7 @@ class Pipeline(Section):
 
     @property
     def workers(self) -> int:
-        """The size of the largest gang."""
+        """The size of the largest worker group."""
         return max(self.network.workers, self.forest.workers)
 
     @property

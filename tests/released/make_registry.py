@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from embedforest.operations.retrain import retrain
 
 import embedforest
-from embedforest.operations.retrain import retrain
 
 ARCHIVE = Path(__file__).resolve().with_name("registry.tar.xz")
 PLACE, DAYS, ROWS = "@PLACE@", 10, 600

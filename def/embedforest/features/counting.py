@@ -1,8 +1,9 @@
 """Counting features: how often a key was seen, and its smoothed label rate.
 
-A key is a hash of one to three atoms (whole texts, IDs or numbers). Its top bits name its family, the columns it was
-made from, so one table holds every family. Training rows are dealt into slots, and a row reads the table through its
-slot's view, which leaves out that slot: see `slots.py`. Serving reads the view of all rows.
+A key is a hash of one to three columns (whole texts, IDs or numbers). Its top bits name its feature cross, the columns
+it was made from, so one table holds every feature cross. Training rows are partitioned into folds, and a row reads the
+table through its fold's out-of-fold table, which leaves out that fold: see `folds.py`. Serving reads the out-of-fold
+table of all rows.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,35 +13,37 @@ import numpy as np
 from embedforest.features.text import mix
 from embedforest.jit import kernel
 
-FAMILY_SHIFT = np.uint64(52)
+CROSS_SHIFT = np.uint64(52)
 
 
 @kernel
-def make_keys(whole: np.ndarray, numbers: np.ndarray, families: np.ndarray) -> np.ndarray:
-    """Keys (rows, families). A family lists up to three atoms, fields first and then numbers, padded with -1."""
-    n_rows, n_fields = whole.shape
-    keys = np.empty((n_rows, len(families)), np.uint64)
+def make_keys(value_hashes: np.ndarray, numbers: np.ndarray, crosses: np.ndarray) -> np.ndarray:
+    """Keys (rows, feature crosses). A feature cross lists up to three columns, fields first and then numbers, padded
+    with -1.
+    """
+    n_rows, n_fields = value_hashes.shape
+    keys = np.empty((n_rows, len(crosses)), np.uint64)
     for i in range(n_rows):
-        for k in range(len(families)):
+        for k in range(len(crosses)):
             key = np.uint64(k)
-            for part in range(families.shape[1]):
-                atom = families[k, part]
-                if atom >= n_fields:
-                    number = numbers[i, atom - n_fields]
+            for part in range(crosses.shape[1]):
+                raw_column = crosses[k, part]
+                if raw_column >= n_fields:
+                    number = numbers[i, raw_column - n_fields]
                     number = np.float32(np.inf) if np.isnan(number) else number + np.float32(0)
                     key = mix(key, np.uint64(np.float32(number).view(np.uint32)))
-                elif atom >= 0:
-                    key = mix(key, whole[i, atom])
-            keys[i, k] = np.uint64(k + 1) << FAMILY_SHIFT | key >> np.uint64(12)
+                elif raw_column >= 0:
+                    key = mix(key, value_hashes[i, raw_column])
+            keys[i, k] = np.uint64(k + 1) << CROSS_SHIFT | key >> np.uint64(12)
     return keys
 
 
-def families_of(atoms: Iterable[Sequence[int]]) -> np.ndarray:
-    return np.array([[*family, -1, -1][:3] for family in atoms], np.int64).reshape(-1, 3)
+def crosses_of(raw_columns: Iterable[Sequence[int]]) -> np.ndarray:
+    return np.array([[*cross, -1, -1][:3] for cross in raw_columns], np.int64).reshape(-1, 3)
 
 
-def family_of(keys: np.ndarray) -> np.ndarray:
-    return (keys >> FAMILY_SHIFT).astype(np.int64) - 1
+def cross_of(keys: np.ndarray) -> np.ndarray:
+    return (keys >> CROSS_SHIFT).astype(np.int64) - 1
 
 
 def build_index(keys: np.ndarray) -> np.ndarray:
@@ -75,63 +78,72 @@ def find_entries(keys: np.ndarray, index: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def accumulate(entries: np.ndarray, slots: np.ndarray, terms: np.ndarray, sums: np.ndarray) -> None:
-    """Add each row's terms (its weight, then its weight times each target) to sums (entries, slots, terms)."""
+def accumulate(entries: np.ndarray, folds: np.ndarray, terms: np.ndarray, sums: np.ndarray) -> None:
+    """Add each row's terms (its weight, then its weight times each target) to sums (entries, folds, terms)."""
     for i in range(entries.shape[0]):
         for k in range(entries.shape[1]):
             for t in range(terms.shape[1]):
-                sums[entries[i, k], slots[i], t] += terms[i, t]
+                sums[entries[i, k], folds[i], t] += terms[i, t]
 
 
 @kernel
 def counting_features(
-    sums: np.ndarray, totals: np.ndarray, visible: np.ndarray, strength: float, entries: np.ndarray, views: np.ndarray
+    sums: np.ndarray,
+    totals: np.ndarray,
+    visible: np.ndarray,
+    strength: float,
+    entries: np.ndarray,
+    fold_tables: np.ndarray,
 ) -> np.ndarray:
-    """For each entry and its view: the count, then each rate above the prior; NaN for a key that the view never saw.
+    """For each entry and its out-of-fold table: the count, then each rate above the prior; NaN for a key that the
+    out-of-fold table never saw.
 
-    `totals` (slots, terms) sums every row; `visible` (views, slots) says which slots each view reads. Counts are
-    scaled up to the whole log, and rates shrink as if `strength` more rows had the view's own prior.
+    `totals` (folds, terms) sums every row; `visible` (out-of-fold tables, folds) says which folds each out-of-fold
+    table reads. Counts are scaled up to the whole log, and rates shrink as if `strength` more rows had the out-of-fold
+    table's own prior.
     """
-    n_slots, n_terms = totals.shape
-    view_totals = np.zeros((len(visible), n_terms))
-    for view in range(len(visible)):
-        for slot in range(n_slots):
+    n_folds, n_terms = totals.shape
+    fold_table_totals = np.zeros((len(visible), n_terms))
+    for fold_table in range(len(visible)):
+        for fold in range(n_folds):
             for t in range(n_terms):
-                view_totals[view, t] += visible[view, slot] * totals[slot, t]
+                fold_table_totals[fold_table, t] += visible[fold_table, fold] * totals[fold, t]
     features = np.empty((len(entries), n_terms), np.float32)
     for i in range(len(entries)):
-        entry, view, count = entries[i], views[i], 0.0
+        entry, fold_table, count = entries[i], fold_tables[i], 0.0
         for t in range(n_terms):
             seen = 0.0
-            for slot in range(n_slots):
-                seen += visible[view, slot] * sums[entry, slot, t]
+            for fold in range(n_folds):
+                seen += visible[fold_table, fold] * sums[entry, fold, t]
             if t == 0:
                 count = seen if entry and seen else np.nan
-                features[i, 0] = count * view_totals[-1, 0] / view_totals[view, 0]
+                features[i, 0] = count * fold_table_totals[-1, 0] / fold_table_totals[fold_table, 0]
             else:
-                features[i, t] = (seen - count * view_totals[view, t] / view_totals[view, 0]) / (count + strength)
+                features[i, t] = (
+                    seen - count * fold_table_totals[fold_table, t] / fold_table_totals[fold_table, 0]
+                ) / (count + strength)
     return features
 
 
 @kernel
-def read_counts(entries: np.ndarray, views: np.ndarray, table: np.ndarray, plain: np.ndarray) -> None:
-    """Copy each row's features, as its view sees them, to the first columns of `plain`."""
+def read_counts(entries: np.ndarray, fold_tables: np.ndarray, table: np.ndarray, tabular: np.ndarray) -> None:
+    """Copy each row's features, as its out-of-fold table sees them, to the first columns of `plain`."""
     width = table.shape[2]
     for i in range(entries.shape[0]):
         for k in range(entries.shape[1]):
             for t in range(width):
-                plain[i, k * width + t] = table[entries[i, k], views[i], t]
+                tabular[i, k * width + t] = table[entries[i, k], fold_tables[i], t]
 
 
-def vocabulary_of(keys: np.ndarray, counts: np.ndarray, families: range, size: int) -> np.ndarray:
-    """Each entry's rank from 1 among the `size` most frequent IDs of its family; 0 is the slot for all the rest.
+def vocabulary_of(keys: np.ndarray, counts: np.ndarray, crosses: range, size: int) -> np.ndarray:
+    """Each entry's rank from 1 among the `size` most frequent IDs of its feature cross; 0 stands for all the rest.
 
-    An ID seen once also takes slot 0, so that the slot is trained for the unseen IDs that will land there.
+    An ID seen once also takes rank 0, so that its embedding is trained for the unseen IDs that will land there.
     """
     ranks = np.zeros(len(keys) + 1, np.int32)
-    family = family_of(keys)
-    for wanted in families:
-        members = np.flatnonzero((family == wanted) & (counts > 1))
+    cross = cross_of(keys)
+    for wanted in crosses:
+        members = np.flatnonzero((cross == wanted) & (counts > 1))
         top = members[np.argsort(-counts[members], kind="stable")[:size]]
         ranks[top + 1] = np.arange(1, len(top) + 1)
     return ranks

@@ -12,7 +12,7 @@ from embedforest.features.vectors import dot, sum_rows
 from embedforest.jit import inner_loop, kernel
 
 START_BIAS = 0.25  # where every embedding starts, and what dot products are centred on
-EMBEDDING_LEVELS = 64  # finer codes only slow the forest down
+EMBEDDING_BINS = 64  # finer bin indices only slow the forest down
 
 
 class Embedding(NamedTuple):
@@ -23,8 +23,8 @@ class Embedding(NamedTuple):
     id_columns: np.ndarray  # int64: which categories are embedded
     bias: np.ndarray  # float32 (embeddings, width)
     number_weights: np.ndarray  # float32 (dense inputs made from numbers, or 0; width)
-    dense_columns: np.ndarray  # int64, ascending: the plain column that each dense input reads
-    dense_values: np.ndarray  # float32 (dense inputs, 256): its value for each code
+    dense_columns: np.ndarray  # int64, ascending: the tabular column that each dense input reads
+    dense_values: np.ndarray  # float32 (dense inputs, 256): its value for each bin
     dot_pairs: np.ndarray  # int64 (dots, 2)
     head_weights: np.ndarray  # float32 (outputs or 0, embeddings x width + dots + dense inputs)
     head_bias: np.ndarray  # float32 (outputs or 0)
@@ -35,12 +35,12 @@ class Embedding(NamedTuple):
 
 
 @kernel
-def dense_inputs(codes: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The plain columns as the network reads them: one table look-up a value."""
-    dense = np.empty((len(codes), len(columns)), np.float32)
-    for i in range(len(codes)):
+def dense_inputs(bin_indices: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The tabular columns as the network reads them: one table look-up a value."""
+    dense = np.empty((len(bin_indices), len(columns)), np.float32)
+    for i in range(len(bin_indices)):
         for j in range(len(columns)):
-            dense[i, j] = values[j, codes[i, np.uint64(columns[j])]]
+            dense[i, j] = values[j, bin_indices[i, np.uint64(columns[j])]]
     return dense
 
 
@@ -106,7 +106,7 @@ def _embed_rows(
 
 @kernel
 def embed_encoded(layer: Embedding, encoded: Encoded) -> np.ndarray:
-    dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
+    dense = dense_inputs(encoded.bin_indices, layer.dense_columns, layer.dense_values)
     return embed(layer, encoded.tokens, encoded.ids, dense)
 
 
@@ -114,7 +114,7 @@ def embed_encoded(layer: Embedding, encoded: Encoded) -> np.ndarray:
 def stacking_vector(
     tables: Tables, layer: Embedding | None, scale: np.ndarray, linear_weight: float, head_weight: float, rows: Rows
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Raw rows to codes, plain columns first, and the weighted sum of the linear score and the head.
+    """Raw rows to bin indices, tabular columns first, and the weighted sum of the linear score and the head.
 
     It is one call because each call from Python costs more than a stage does for one row.
     """
@@ -125,17 +125,17 @@ def stacking_vector(
             offset[i, k] = linear_weight * encoded.linear[i, k]
     if layer is not None:
         values = embed_encoded(layer, encoded)
-        quantise_affine(values, scale, np.int64(EMBEDDING_LEVELS), encoded.codes, tables.n_columns)  # type: ignore[arg-type]
+        quantise_affine(values, scale, np.int64(EMBEDDING_BINS), encoded.bin_indices, tables.n_columns)  # type: ignore[arg-type]
         for i in range(len(offset)):
             for k in range(len(layer.head_bias)):
                 offset[i, k] += head_weight * values[i, k - len(layer.head_bias)]
-    return encoded.codes, offset
+    return encoded.bin_indices, offset
 
 
 @kernel
 def network_stack(layer: Embedding, encoded: Encoded, width: int) -> np.ndarray:
     """The residual units' input: embeddings and dot products, then as many of the last dense inputs as fill `width`."""
-    dense = dense_inputs(encoded.codes, layer.dense_columns, layer.dense_values)
+    dense = dense_inputs(encoded.bin_indices, layer.dense_columns, layer.dense_values)
     values = embed(layer, encoded.tokens, encoded.ids, dense)
     n_learned = layer.bias.size + len(layer.dot_pairs)
     if width == n_learned == values.shape[1]:

@@ -1,4 +1,4 @@
-"""Raw rows to the plain columns: the part of the stacking vector that needs no embedding."""
+"""Raw rows to the tabular columns: the part of the stacking vector that needs no embedding."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -9,7 +9,7 @@ import numpy as np
 from embedforest.features import overlap
 from embedforest.features.counting import find_entries, make_keys, read_counts
 from embedforest.features.linear import Terms, linear_score, make_terms
-from embedforest.features.quantising import level_counts, quantise
+from embedforest.features.quantising import count_bins, quantise
 from embedforest.features.rows import Inputs, Rows
 from embedforest.features.text import Tokens, tokenise
 from embedforest.jit import kernel
@@ -19,16 +19,16 @@ class Parts(NamedTuple):
     """What can be made of rows without any label."""
 
     tokens: Tokens
-    keys: np.ndarray  # uint64 (rows, families)
-    entries: np.ndarray  # int32 (rows, families)
-    ids: np.ndarray  # int32 (rows, categories): each ID's slot in its vocabulary
+    keys: np.ndarray  # uint64 (rows, feature crosses)
+    entries: np.ndarray  # int32 (rows, feature crosses)
+    ids: np.ndarray  # int32 (rows, categories): each ID's rank in its vocabulary
     values: np.ndarray  # float32 (rows, label-free columns)
 
 
 class Encoded(NamedTuple):
     tokens: Tokens
     ids: np.ndarray
-    codes: np.ndarray  # uint8 (rows, plain columns or more)
+    bin_indices: np.ndarray  # uint8 (rows, tabular columns or more)
     linear: np.ndarray  # float32 (rows, outputs): the linear score, or the base score when there are no terms
 
 
@@ -38,53 +38,53 @@ class Tables(NamedTuple):
     n_texts: int
     n_bags: int
     sorts_lists: bool
-    n_free: int
+    n_label_free: int
     n_columns: int
-    free_levels: np.ndarray
+    label_free_bin_counts: np.ndarray
     gram_weights: np.ndarray
     pairs: np.ndarray
-    families: np.ndarray
+    crosses: np.ndarray
     index: np.ndarray  # type: ignore[assignment]  # it hides tuple.index
     vocabulary: np.ndarray
     one_hots: np.ndarray
-    free_cuts: np.ndarray
+    label_free_edges: np.ndarray
     counts: np.ndarray
     term_kinds: np.ndarray
     linear_weights: np.ndarray
     linear_base: np.ndarray
-    label_cuts: np.ndarray
+    label_edges: np.ndarray
 
 
 @dataclass(frozen=True)
 class Featuriser:
-    """The plain columns are: numbers, small one-hots and text overlap; then counting features and the linear score.
+    """The tabular columns are: numbers, small one-hots and text overlap; then counting features and the linear score.
 
-    The last two are made from labels, so their tables hold one version a view (see `slots.py`).
+    The last two are made from labels, so their tables hold one version an out-of-fold table (see `folds.py`).
     """
 
     inputs: Inputs
     gram_weights: np.ndarray  # float32 (gram dimensions)
     pairs: np.ndarray  # int64 (pairs, 2): the texts that are compared
     with_overlap: np.ndarray  # bool ()
-    families: np.ndarray  # int64 (families, 3); the first are the fields, each by itself
+    crosses: np.ndarray  # int64 (feature crosses, 3); the first are the fields, each by itself
     index: np.ndarray  # uint64 (cells, 2)
     vocabulary: np.ndarray  # int32 (entries)
-    one_hots: np.ndarray  # int64 (columns, 2): a category and a slot of its vocabulary
-    free_cuts: np.ndarray  # float32 (label-free columns, 255)
-    counts: np.ndarray  # float32 (entries, views, features a family)
+    one_hots: np.ndarray  # int64 (columns, 2): a category and a rank in its vocabulary
+    label_free_edges: np.ndarray  # float32 (label-free columns, 255)
+    counts: np.ndarray  # float32 (entries, out-of-fold tables, features a feature cross)
     term_kinds: np.ndarray  # bool: the kinds of term that the linear score uses
-    linear_weights: np.ndarray  # float32 (buckets, views, outputs)
-    linear_base: np.ndarray  # float32 (views, outputs)
-    label_cuts: np.ndarray  # float32 (columns made from labels, 255)
+    linear_weights: np.ndarray  # float32 (buckets, out-of-fold tables, outputs)
+    linear_base: np.ndarray  # float32 (out-of-fold tables, outputs)
+    label_edges: np.ndarray  # float32 (columns made from labels, 255)
 
     @cached_property
-    def n_free(self) -> int:
+    def n_label_free(self) -> int:
         overlaps = len(overlap.LENGTHS) * self.inputs.n_bags + len(overlap.MEASURES) * len(self.pairs)
         return len(self.inputs.number_names) + len(self.one_hots) + overlaps * bool(self.with_overlap)
 
     @cached_property
     def n_counting(self) -> int:
-        return len(self.families) * self.counts.shape[2]
+        return len(self.crosses) * self.counts.shape[2]
 
     @cached_property
     def n_linear(self) -> int:
@@ -92,17 +92,17 @@ class Featuriser:
 
     @cached_property
     def n_columns(self) -> int:
-        return self.n_free + self.n_counting + self.n_linear
+        return self.n_label_free + self.n_counting + self.n_linear
 
     @cached_property
-    def levels(self) -> np.ndarray:
-        return level_counts(np.concatenate([self.free_cuts, self.label_cuts]))
+    def bin_counts(self) -> np.ndarray:
+        return count_bins(np.concatenate([self.label_free_edges, self.label_edges]))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
 
     def for_serving(self) -> "Featuriser":
-        """With only the view of all training rows."""
+        """With only the out-of-fold table of all training rows."""
         return replace(
             self,
             counts=self.counts[:, -1:].copy(),
@@ -110,7 +110,7 @@ class Featuriser:
             linear_base=self.linear_base[-1:].copy(),
         )
 
-    def outline(self) -> "Featuriser":
+    def schema(self) -> "Featuriser":
         """Without the large tables: it knows the columns and can tokenise, but can't encode."""
         large = ("index", "vocabulary", "counts", "linear_weights")
         return replace(self, **{name: getattr(self, name)[:1] for name in large})
@@ -125,7 +125,9 @@ class Featuriser:
     def tables(self) -> Tables:
         arrays = {name: array for name, array in self.to_arrays().items() if name in Tables._fields}
         n_texts, n_bags, sorts = len(self.inputs.text), self.inputs.n_bags, self.inputs.sorts_lists
-        return Tables(n_texts, n_bags, sorts, self.n_free, self.n_columns, level_counts(self.free_cuts), **arrays)
+        return Tables(
+            n_texts, n_bags, sorts, self.n_label_free, self.n_columns, count_bins(self.label_free_edges), **arrays
+        )
 
     def tokenise(self, rows: Rows) -> Tokens:
         inputs, n_grams = self.inputs, len(self.gram_weights)
@@ -140,14 +142,16 @@ class Featuriser:
     def _terms_of(self, parts: Parts) -> Terms:
         return _terms(self.tables, parts, np.empty(parts.values.shape, np.uint8))
 
-    def label_values(self, rows: Rows, views: np.ndarray) -> np.ndarray:
+    def label_values(self, rows: Rows, fold_tables: np.ndarray) -> np.ndarray:
         """The columns made from labels, before they are quantised."""
         parts = self.parts(rows)
-        return _label_columns(self.tables, parts, self._terms_of(parts), views)[0]
+        return _label_columns(self.tables, parts, self._terms_of(parts), fold_tables)[0]
 
-    def encode(self, rows: Rows, views: np.ndarray | None = None) -> Encoded:
-        """Rows without `views` see every training row."""
-        return encode(self.tables, rows, np.full(rows.size, len(self.linear_base) - 1) if views is None else views, 0)
+    def encode(self, rows: Rows, fold_tables: np.ndarray | None = None) -> Encoded:
+        """Rows without `fold_tables` see every training row."""
+        return encode(
+            self.tables, rows, np.full(rows.size, len(self.linear_base) - 1) if fold_tables is None else fold_tables, 0
+        )
 
 
 @kernel
@@ -155,11 +159,11 @@ def _parts(tables: Tables, rows: Rows) -> Parts:
     tokens = tokenise(
         rows.data, rows.spans, tables.n_texts, tables.n_bags, len(tables.gram_weights), tables.sorts_lists
     )
-    keys = make_keys(tokens.whole, rows.numbers, tables.families)
+    keys = make_keys(tokens.value_hashes, rows.numbers, tables.crosses)
     entries = find_entries(keys, tables.index)
     (n_rows, n_numbers), one_hots = rows.numbers.shape, tables.one_hots
     ids = np.empty((n_rows, rows.spans.shape[1] - tables.n_bags), np.int32)
-    values = np.empty((n_rows, tables.n_free), np.float32)
+    values = np.empty((n_rows, tables.n_label_free), np.float32)
     for i in range(n_rows):
         for c in range(ids.shape[1]):
             ids[i, c] = tables.vocabulary[entries[i, tables.n_bags + c]]
@@ -167,26 +171,30 @@ def _parts(tables: Tables, rows: Rows) -> Parts:
             values[i, j] = rows.numbers[i, j]
         for j in range(len(one_hots)):
             values[i, n_numbers + j] = ids[i, one_hots[j, 0]] == one_hots[j, 1]
-    if tables.n_free > n_numbers + len(one_hots):
+    if tables.n_label_free > n_numbers + len(one_hots):
         overlap.overlap(tokens, tables.pairs, tables.gram_weights, values, n_numbers + len(one_hots))
     return Parts(tokens, keys, entries, ids, values)
 
 
 @kernel
-def _terms(tables: Tables, parts: Parts, codes: np.ndarray) -> Terms:
-    """Write the label-free columns into `codes`, and return the terms of the linear score."""
-    quantise(parts.values, tables.free_cuts, codes, np.int64(0))  # type: ignore[arg-type]
-    return make_terms(parts.tokens, parts.keys, codes, tables.free_levels, tables.pairs, tables.term_kinds)
+def _terms(tables: Tables, parts: Parts, bin_indices: np.ndarray) -> Terms:
+    """Write the label-free columns into `bin_indices`, and return the terms of the linear score."""
+    quantise(parts.values, tables.label_free_edges, bin_indices, np.int64(0))  # type: ignore[arg-type]
+    return make_terms(
+        parts.tokens, parts.keys, bin_indices, tables.label_free_bin_counts, tables.pairs, tables.term_kinds
+    )
 
 
 @kernel
-def _label_columns(tables: Tables, parts: Parts, terms: Terms, views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    linear = linear_score(terms, views, tables.linear_weights, tables.linear_base)
-    values = np.empty((len(views), tables.n_columns - tables.n_free), np.float32)
-    read_counts(parts.entries, views, tables.counts, values)
+def _label_columns(
+    tables: Tables, parts: Parts, terms: Terms, fold_tables: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    linear = linear_score(terms, fold_tables, tables.linear_weights, tables.linear_base)
+    values = np.empty((len(fold_tables), tables.n_columns - tables.n_label_free), np.float32)
+    read_counts(parts.entries, fold_tables, tables.counts, values)
     first = parts.entries.shape[1] * tables.counts.shape[2]
     n_linear = values.shape[1] - first
-    for i in range(len(views)):
+    for i in range(len(fold_tables)):
         common = np.float32(0)  # what all classes' scores share means nothing, and is mostly noise
         for k in range(n_linear * (n_linear > 1)):
             common += linear[i, k] / np.float32(n_linear)
@@ -196,10 +204,10 @@ def _label_columns(tables: Tables, parts: Parts, terms: Terms, views: np.ndarray
 
 
 @kernel
-def encode(tables: Tables, rows: Rows, views: np.ndarray, spare_columns: int) -> Encoded:
-    """The rows' codes, with room after them for embeddings."""
+def encode(tables: Tables, rows: Rows, fold_tables: np.ndarray, spare_columns: int) -> Encoded:
+    """The rows' bin indices, with room after them for embeddings."""
     parts = _parts(tables, rows)
-    codes = np.empty((len(views), tables.n_columns + spare_columns), np.uint8)
-    values, linear = _label_columns(tables, parts, _terms(tables, parts, codes), views)
-    quantise(values, tables.label_cuts, codes, tables.n_free)
-    return Encoded(parts.tokens, parts.ids, codes, linear)
+    bin_indices = np.empty((len(fold_tables), tables.n_columns + spare_columns), np.uint8)
+    values, linear = _label_columns(tables, parts, _terms(tables, parts, bin_indices), fold_tables)
+    quantise(values, tables.label_edges, bin_indices, tables.n_label_free)
+    return Encoded(parts.tokens, parts.ids, bin_indices, linear)

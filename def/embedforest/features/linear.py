@@ -1,7 +1,7 @@
 """The linear score: a sparse linear model over hashed keys, words and word crosses, fitted out of fold.
 
-One model is kept for each view of `slots.py`. The models lie side by side, as lanes of each weight's row, so that one
-pass over the log trains them all with vector arithmetic.
+One model is kept for each out-of-fold table of `folds.py`. The models lie side by side, as lanes of each weight's row,
+so that one pass over the log trains them all with vector arithmetic.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from embedforest.jit import LINE_BYTES, inner_loop, kernel, prefetch
 
 # The kinds of term. A cross pairs a word of a shorter text, or that whole text, with a word of a longer one.
 KEY, BIN, WORD, BIGRAM, GRAM, MATCH, WORD_CROSS, TEXT_CROSS = range(8)
-START_SPREADS = np.array([0.2, 0.1, 0.4, 0.4, 0.4, 0.15, 0.4, 0.4], np.float32)
+START_PRIOR_STDS = np.array([0.2, 0.1, 0.4, 0.4, 0.4, 0.15, 0.4, 0.4], np.float32)
 BINS = 12
 MAX_WORDS, MAX_GRAMS, MAX_SHORT_WORDS, MAX_LONG_WORDS = 64, 256, 8, 24  # a text's first so many make terms
 MAX_CROSSED_PAIRS = 3
@@ -37,11 +37,16 @@ class Terms(NamedTuple):
 
 @kernel
 def make_terms(
-    tokens: Tokens, keys: np.ndarray, codes: np.ndarray, levels: np.ndarray, pairs: np.ndarray, used: np.ndarray
+    tokens: Tokens,
+    keys: np.ndarray,
+    bin_indices: np.ndarray,
+    bin_counts: np.ndarray,
+    pairs: np.ndarray,
+    used: np.ndarray,
 ) -> Terms:
-    """The terms of the kinds marked in `used`. The first len(levels) columns of `codes` are binned."""
+    """The terms of the kinds marked in `used`. The first len(levels) columns of `bin_indices` are binned."""
     spans, n_rows, pairs = tokens.spans, len(keys), pairs[:MAX_CROSSED_PAIRS]
-    room = n_rows * (keys.shape[1] + len(levels))
+    room = n_rows * (keys.shape[1] + len(bin_counts))
     for i in range(n_rows):
         for f in range(spans.shape[1]):
             room += 3 * min(spans[i, f, GRAM_END] - spans[i, f, GRAM_BEGIN], MAX_GRAMS)
@@ -50,7 +55,7 @@ def make_terms(
             room += (n_short + 1) * (MAX_LONG_WORDS + 1)
     starts = np.zeros(n_rows + 1, np.int64)
     hashes, values, kinds = np.empty(room, np.uint32), np.empty(room, np.float32), np.empty(room, np.uint8)
-    _fill_terms(tokens, keys, codes, levels, pairs, used, Terms(starts, hashes, values, kinds))
+    _fill_terms(tokens, keys, bin_indices, bin_counts, pairs, used, Terms(starts, hashes, values, kinds))
     return Terms(starts, hashes[: starts[-1]], values[: starts[-1]], kinds[: starts[-1]])
 
 
@@ -58,8 +63,8 @@ def make_terms(
 def _fill_terms(
     tokens: Tokens,
     keys: np.ndarray,
-    codes: np.ndarray,
-    levels: np.ndarray,
+    bin_indices: np.ndarray,
+    bin_counts: np.ndarray,
     pairs: np.ndarray,
     used: np.ndarray,
     out: Terms,
@@ -75,8 +80,12 @@ def _fill_terms(
     for i in range(len(keys)):
         for k in range(keys.shape[1] * used[KEY]):
             at = put(at, KEY, np.uint64(KEY), keys[i, k], 1.0)
-        for j in range(len(levels) * used[BIN]):
-            which = BINS if codes[i, j] == MISSING else np.uint32(codes[i, j] * BINS) // np.uint32(levels[j])
+        for j in range(len(bin_counts) * used[BIN]):
+            which = (
+                BINS
+                if bin_indices[i, j] == MISSING
+                else np.uint32(bin_indices[i, j] * BINS) // np.uint32(bin_counts[j])
+            )
             at = put(at, BIN, np.uint64(8 * j + BIN), np.uint64(which), 1.0)
         for f in range(spans.shape[1]):
             begin = spans[i, f, WORD_BEGIN]
@@ -105,7 +114,7 @@ def _fill_terms(
                 for other in words[long_begin : long_end * used[WORD_CROSS]]:
                     at = put(at, WORD_CROSS, salt, other, value)
             value = 1 / np.sqrt(long_end - long_begin)
-            salt = tokens.whole[i, short] + np.uint64(8 * p + TEXT_CROSS)
+            salt = tokens.value_hashes[i, short] + np.uint64(8 * p + TEXT_CROSS)
             for other in words[long_begin : long_end * used[TEXT_CROSS]]:
                 at = put(at, TEXT_CROSS, salt, other, value)
         starts[i + 1] = at
@@ -188,14 +197,14 @@ def _learn(
 
 
 class LinearModels:
-    """Lanes of linear models being fitted. `spreads` (lanes, kinds) is each kind of weight's prior deviation."""
+    """Lanes of linear models being fitted. `prior_stds` (lanes, kinds) is each kind of weight's prior deviation."""
 
-    def __init__(self, link: int, base: np.ndarray, spreads: np.ndarray, n_terms: int) -> None:
+    def __init__(self, link: int, base: np.ndarray, prior_stds: np.ndarray, n_terms: int) -> None:
         self.link, self.base = link, base.astype(np.float32)
         buckets = 1 << min(n_terms.bit_length(), 21, (MAX_CELLS // base.size).bit_length() - 1)
         self._state = np.zeros((buckets, 2, base.size), np.float32)
         with np.errstate(divide="ignore"):
-            self._priors = np.repeat(spreads.T.astype(np.float32) ** -2, base.shape[1], axis=1)
+            self._priors = np.repeat(prior_stds.T.astype(np.float32) ** -2, base.shape[1], axis=1)
 
     @property
     def weights(self) -> np.ndarray:
@@ -207,7 +216,7 @@ class LinearModels:
         return scores.reshape(-1, *self.base.shape)
 
 
-def search_spreads(
+def search_prior_stds(
     terms: Terms,
     labels: np.ndarray,
     weights: np.ndarray,
@@ -230,10 +239,10 @@ def search_spreads(
         scores = models.learn(terms, labels, row_weights, score=True)
         return np.array([held_out_loss(scores[:, lane]) for lane in range(len(trials))])
 
-    def scaled(spreads: np.ndarray, which: np.ndarray | np.integer, factor: float) -> np.ndarray:
-        return np.where(np.isin(np.arange(len(spreads)), which), spreads * factor, spreads)
+    def scaled(prior_stds: np.ndarray, which: np.ndarray | np.integer, factor: float) -> np.ndarray:
+        return np.where(np.isin(np.arange(len(prior_stds)), which), prior_stds * factor, prior_stds)
 
-    best = scaled(START_SPREADS, np.setdiff1d(np.arange(len(START_SPREADS)), kinds), 0)
+    best = scaled(START_PRIOR_STDS, np.setdiff1d(np.arange(len(START_PRIOR_STDS)), kinds), 0)
     trials = [best * factor for factor in 2.0 ** np.arange(-3, 5)]
     best = trials[losses(trials).argmin()]
     # A round finds how each move fares alone, then how many of the best moves to make together.

@@ -40,7 +40,7 @@ def gram_weights(tokens: Tokens, n_texts: int, n_grams: int) -> np.ndarray:
     """Each gram's squared inverse document frequency, over the distinct texts of a sample."""
     documents, n_documents = np.zeros(n_grams), 0
     for field in range(n_texts):
-        _, rows = np.unique(tokens.whole[:, field], return_index=True)
+        _, rows = np.unique(tokens.value_hashes[:, field], return_index=True)
         _count_documents(tokens.grams, tokens.spans[rows, field], documents)
         n_documents += len(rows)
     return np.square(np.log((n_documents + 2) / (documents + 1))).astype(np.float32)
@@ -75,17 +75,17 @@ def find_word(grams: np.ndarray, word_starts: np.ndarray, word: int, begin: int,
 
 
 @kernel
-def overlap(tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, plain: np.ndarray, first_column: int) -> None:
+def overlap(tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, tabular: np.ndarray, first_column: int) -> None:
     """Write LENGTHS for each bag, then MEASURES for each pair, into `plain` from `first_column` on.
 
     One byte a gram marks which of the two texts holds it, so sets are compared without sorting or hashing.
     """
-    _compare(tokens, pairs, weights, plain, first_column, np.zeros(len(weights) if len(pairs) else 0, np.uint8))
+    _compare(tokens, pairs, weights, tabular, first_column, np.zeros(len(weights) if len(pairs) else 0, np.uint8))
 
 
 @inner_loop
 def _compare(
-    tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, plain: np.ndarray, first_column: int, marks: np.ndarray
+    tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, tabular: np.ndarray, first_column: int, marks: np.ndarray
 ) -> None:
     spans, grams, word_starts = tokens.spans, tokens.grams.view(np.uint32), tokens.word_starts
     for i in range(len(spans)):
@@ -95,9 +95,9 @@ def _compare(
             for gram in grams[spans[i, f, GRAM_BEGIN] : spans[i, f, GRAM_END]]:
                 rarity += weights[gram]
             letters = spans[i, f, GRAM_END] - spans[i, f, GRAM_BEGIN]
-            plain[i, at] = spans[i, f, WORD_END] - spans[i, f, WORD_BEGIN]
-            plain[i, at + 1] = letters
-            plain[i, at + 2] = rarity / letters
+            tabular[i, at] = spans[i, f, WORD_END] - spans[i, f, WORD_BEGIN]
+            tabular[i, at + 1] = letters
+            tabular[i, at + 2] = rarity / letters
             at += _N_LENGTHS
         for p in range(len(pairs)):
             a, b = pairs[p, 0], pairs[p, 1]
@@ -112,11 +112,11 @@ def _compare(
                 shared_weight += weights[gram] * np.float32(marks[gram] == _IN_LONG)
                 shared += marks[gram] == _IN_LONG
                 marks[gram] |= _IN_SHORT
-            plain[i, at] = shared
-            plain[i, at + 1] = shared_weight / np.sqrt(short_weight * long_weight)
-            plain[i, at + 2] = shared_weight / short_weight
-            plain[i, at + 3] = shared_weight / long_weight
-            plain[i, at + 4] = short_weight - shared_weight
+            tabular[i, at] = shared
+            tabular[i, at + 1] = shared_weight / np.sqrt(short_weight * long_weight)
+            tabular[i, at + 2] = shared_weight / short_weight
+            tabular[i, at + 3] = shared_weight / long_weight
+            tabular[i, at + 4] = short_weight - shared_weight
 
             begin, long_begin, long_end = spans[i, a, WORD_BEGIN], spans[i, b, WORD_BEGIN], spans[i, b, WORD_END]
             end = min(spans[i, a, WORD_END], begin + MAX_WORDS)
@@ -133,12 +133,12 @@ def _compare(
                     matched += 1
                     in_sequence += before >= 0 and place == before + 1
                     earliest = min(earliest, place)
-            plain[i, at + 5], plain[i, at + 6], plain[i, at + 7] = least, first, share
-            plain[i, at + 8] = np.float32(matched) / (end - begin)
-            plain[i, at + 9] = in_sequence
-            plain[i, at + 10] = earliest if matched else np.nan
-            plain[i, at + 11] = place if place >= 0 else np.nan
-            plain[i, at + 12] = long_end - long_begin - 1 - place if place >= 0 else np.nan
+            tabular[i, at + 5], tabular[i, at + 6], tabular[i, at + 7] = least, first, share
+            tabular[i, at + 8] = np.float32(matched) / (end - begin)
+            tabular[i, at + 9] = in_sequence
+            tabular[i, at + 10] = earliest if matched else np.nan
+            tabular[i, at + 11] = place if place >= 0 else np.nan
+            tabular[i, at + 12] = long_end - long_begin - 1 - place if place >= 0 else np.nan
             for gram in short:
                 marks[gram] = 0
             for gram in long:

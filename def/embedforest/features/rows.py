@@ -240,15 +240,15 @@ def rows_of(strings: list[pa.Array], numbers: np.ndarray) -> Rows:
     return Rows(np.concatenate(pieces), spans, numbers)
 
 
-def value_hashes(rows: Rows, n_texts: int = 0, n_bags: int = 0) -> np.ndarray:
+def hash_values(rows: Rows, n_texts: int = 0, n_bags: int = 0) -> np.ndarray:
     """A uint64 hash of each field's whole value, as (rows, fields)."""
     blocks = np.array_split(rows.spans, rows.size // 16_384 + 1)  # since the tokens of a block are made on the way
-    return np.concatenate([tokenise(rows.data, spans, n_texts, n_bags, 1, False).whole for spans in blocks])
+    return np.concatenate([tokenise(rows.data, spans, n_texts, n_bags, 1, False).value_hashes for spans in blocks])
 
 
 def string_hashes(strings: pa.Array) -> np.ndarray:
-    """`value_hashes` of one column of IDs."""
-    return value_hashes(rows_of([strings], np.empty((len(strings), 0), np.float32))).ravel()
+    """`hash_values` of one column of IDs."""
+    return hash_values(rows_of([strings], np.empty((len(strings), 0), np.float32))).ravel()
 
 
 def _content(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 class Tokens(NamedTuple):
     """The tokens of packed rows. In a list of IDs, each item is one word of one gram."""
 
-    whole: np.ndarray  # uint64 (rows, fields): a hash of each whole value
+    value_hashes: np.ndarray  # uint64 (rows, fields): a hash of each whole value
     spans: np.ndarray  # int64 (rows, bags, 4): where a value's grams and words are
     grams: np.ndarray  # int32
     words: np.ndarray  # uint64 hashes
@@ -150,7 +150,7 @@ def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> 
     `window` holds the last three code points, 21 bits each, with 0 for the word boundary.
     """
     grams, words, word_starts = out.grams, out.words, out.word_starts
-    whole, word, window = _SEED, _SEED, np.uint64(0)
+    value_hash, word, window = _SEED, _SEED, np.uint64(0)
     previous, at = _SPACE, 0
     while at <= len(text):
         code = np.uint64(_LOWER[text[np.uint64(at)]] if at < len(text) else 32)
@@ -165,14 +165,14 @@ def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> 
                 at += 1
             code += np.uint64(128)
         if code > 32:
-            whole = (whole ^ code) * _PRIME
+            value_hash = (value_hash ^ code) * _PRIME
         if kind != previous and previous != _SPACE:
             grams[np.uint64(g)] = _gram(window << np.uint64(22), n_grams)
             g += 1
             words[w] = word
             w += 1
             word_starts[w] = g
-            whole *= _PRIME
+            value_hash *= _PRIME
             word, window = _SEED, np.uint64(0)
         if kind != _SPACE:
             word = (word ^ code) * _PRIME
@@ -181,7 +181,7 @@ def _split_text(text: np.ndarray, n_grams: int, out: Tokens, g: int, w: int) -> 
                 grams[np.uint64(g)] = _gram(window << np.uint64(1), n_grams)
                 g += 1
         previous = kind
-    return mix(whole, _SEED), g, w
+    return mix(value_hash, _SEED), g, w
 
 
 @inner_loop
@@ -201,20 +201,20 @@ def _sort(values: np.ndarray) -> None:
 @inner_loop
 def _split_list(items: np.ndarray, n_grams: int, sort: bool, out: Tokens, g: int, w: int) -> tuple[np.uint64, int, int]:
     """Append a list's items. The hash of the whole is a sum, so it ignores their order even if they aren't sorted."""
-    whole, start, end = _SEED, 0, w
+    value_hash, start, end = _SEED, 0, w
     for at in range(len(items) + 1):
         if at == len(items) or items[at] == _SEPARATOR:
             item = _hash_id(items[start:at])
             if item != _hash_id(items[:0]):
                 out.words[end] = item
-                whole, end = whole + item, end + 1
+                value_hash, end = value_hash + item, end + 1
             start = at + 1
     if sort:
         _sort(out.words[w:end])
     for word in range(w, end):
         out.grams[g], out.word_starts[word + 1] = _gram(out.words[word], n_grams), g + 1
         g += 1
-    return whole, g, end
+    return value_hash, g, end
 
 
 @kernel
@@ -241,24 +241,24 @@ def tokenise(data: np.ndarray, spans: np.ndarray, n_texts: int, n_bags: int, n_g
 
 @inner_loop
 def _split_rows(data: np.ndarray, spans: np.ndarray, n_texts: int, n_grams: int, sort: bool, out: Tokens) -> None:
-    (n_rows, n_fields, _), n_bags, whole, places = spans.shape, out.spans.shape[1], out.whole, out.spans
+    (n_rows, n_fields, _), n_bags, value_hashes, places = spans.shape, out.spans.shape[1], out.value_hashes, out.spans
     out.word_starts[0] = 0
     g, w = np.int64(0), np.int64(0)
     for i in range(n_rows):
         for f in range(n_fields):
             begin, end = spans[i, f, 0], spans[i, f, 1]
             if f >= n_bags:
-                whole[i, f], plain = _hash_bytes(data[begin:end])
+                value_hashes[i, f], plain = _hash_bytes(data[begin:end])
                 if not plain:
-                    whole[i, f] = _hash_id(data[begin:end])
+                    value_hashes[i, f] = _hash_id(data[begin:end])
             elif i > 0 and begin == spans[i - 1, f, 0] and end == spans[i - 1, f, 1]:
-                whole[i, f] = whole[i - 1, f]
+                value_hashes[i, f] = value_hashes[i - 1, f]
                 for k in range(4):
                     places[i, f, k] = places[i - 1, f, k]
             else:
                 places[i, f, GRAM_BEGIN], places[i, f, WORD_BEGIN] = g, w
                 if f < n_texts:
-                    whole[i, f], g, w = _split_text(data[begin:end], n_grams, out, g, w)  # type: ignore[arg-type,assignment]
+                    value_hashes[i, f], g, w = _split_text(data[begin:end], n_grams, out, g, w)  # type: ignore[arg-type,assignment]
                 else:
-                    whole[i, f], g, w = _split_list(data[begin:end], n_grams, sort, out, g, w)  # type: ignore[arg-type,assignment]
+                    value_hashes[i, f], g, w = _split_list(data[begin:end], n_grams, sort, out, g, w)  # type: ignore[arg-type,assignment]
                 places[i, f, GRAM_END], places[i, f, WORD_END] = g, w

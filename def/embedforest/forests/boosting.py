@@ -13,25 +13,27 @@ import numpy as np
 
 from embedforest import storage
 from embedforest.errors import InputError
-from embedforest.gang import CHECKPOINT_SECONDS, Gang
-from embedforest.tasks.metrics import Truth, training_losses
+from embedforest.runtime.worker_group import CHECKPOINT_SECONDS, WorkerGroup
+from embedforest.tasks.metrics import WeightedLabels, training_losses
 from embedforest.tasks.target import Target, group_numbers, within_groups
 from embedforest.trees import Forest
 
 MIN_GAIN = 1e-4  # patience is renewed only when the loss has fallen by this share
 
 
-class CodePart(NamedTuple):
+class BinnedPart(NamedTuple):
     rows: int
     read: Callable[[], np.ndarray]  # uint8 (rows, columns)
 
 
 @dataclass(frozen=True)
-class CodeRows:
-    """One worker's rows. Their codes are read a part at a time, so only the trainer's binned copy is ever whole."""
+class BinnedRows:
+    """One worker's rows. Their bin indices are read a part at a time, so only the trainer's binned copy is ever
+    whole.
+    """
 
-    parts: Sequence[CodePart]
-    truth: Truth
+    parts: Sequence[BinnedPart]
+    labelled: WeightedLabels
     offset: np.ndarray  # float32 (rows, outputs): the score that boosting starts from
 
     def __len__(self) -> int:
@@ -43,9 +45,9 @@ class ForestJob:
     name: str
     engine: str
     target: Target
-    train: CodeRows
-    valid: CodeRows
-    levels: np.ndarray  # how many codes each column takes
+    train: BinnedRows
+    valid: BinnedRows
+    bin_counts: np.ndarray  # how many bin indices each column takes
     params: Mapping[str, Any]  # the user's, in the engine's own words
     rounds: int
     patience: int
@@ -63,13 +65,13 @@ class Shape(NamedTuple):
     learning_rate: float
     column_share: float
     l2: float
-    random_cuts: bool  # try one random threshold a column; only LightGBM can
+    random_thresholds: bool  # try one random threshold a column; only LightGBM can
 
 
 class Footprint(NamedTuple):
     """The bytes that an engine holds on each worker."""
 
-    row: float  # for a row's binned codes
+    row: float  # for a row's binned bin indices
     histograms: float
 
 
@@ -91,18 +93,20 @@ def default_shape(rows: int, columns: int, has_fields: bool) -> Shape:
         learning_rate=float(np.clip(0.06 * (rows / 50_000) ** 0.3, 0.04, 0.15)),
         column_share=float(np.clip(24 / columns, 0.15, 0.5)),
         l2=20.0,
-        random_cuts=has_fields and rows < 100_000,
+        random_thresholds=has_fields and rows < 100_000,
     )
 
 
-def ranking_objective(truth: Truth) -> Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]:
+def ranking_objective(labelled: WeightedLabels) -> Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]:
     """Gradients and curvatures of the pairwise squared error, in the form that both libraries call."""
-    group = group_numbers(truth.groups)
-    return lambda raw, _: (within_groups(raw.ravel() - truth.labels, group) * truth.weights, truth.weights)
+    group = group_numbers(labelled.groups)
+    return lambda raw, _: (within_groups(raw.ravel() - labelled.labels, group) * labelled.weights, labelled.weights)
 
 
 def engine_module(engine: str) -> Any:
-    """Each has `check_params(params)`, `footprint(params, shape, levels)` and `booster(job, shape, gang)`."""
+    """Each has `check_params(params)`, `footprint(params, shape, bin_counts)` and `booster(job, shape,
+    worker_group)`.
+    """
     return import_module(f"embedforest.forests.{engine}_engine")
 
 
@@ -127,38 +131,40 @@ class _Progress:
         return cls(Forest.from_arrays(arrays), curve, *at)
 
 
-def _after(forest: Forest, rows: CodeRows) -> CodeRows:
+def _after(forest: Forest, rows: BinnedRows) -> BinnedRows:
     """The rows, with the forest's scores in their offset."""
-    scores = [rows.offset[:0], *(forest.predict_codes(part.read()).astype(np.float32) for part in rows.parts)]
+    scores = [rows.offset[:0], *(forest.predict_binned(part.read()).astype(np.float32) for part in rows.parts)]
     return replace(rows, offset=rows.offset + np.concatenate(scores))
 
 
-def fit_forest(job: ForestJob, gang: Gang) -> tuple[Forest, list[float]]:
+def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, list[float]]:
     """The forest at its best round, which may be round 0, and the validation loss at each round.
 
     After a checkpoint, a new booster goes on from the scores of the trees in it, so both engines resume alike.
     """
-    shard_rows = gang.gather(len(job.train))
+    shard_rows = worker_group.gather(len(job.train))
     if not min(shard_rows):
-        raise InputError(f"The forest has {sum(shard_rows)} rows, too few for {gang.size} workers. Use fewer workers.")
-    rows, n_outputs, truth = sum(shard_rows), job.target.n_outputs, job.valid.truth
+        raise InputError(
+            f"The forest has {sum(shard_rows)} rows, too few for {worker_group.size} workers. Use fewer workers."
+        )
+    rows, n_outputs, labelled = sum(shard_rows), job.target.n_outputs, job.valid.labelled
 
     def global_loss(raw: np.ndarray) -> float:
-        total, weight = gang.sum(*(part.sum() for part in training_losses(job.target, raw, truth)))
+        total, weight = worker_group.sum(*(part.sum() for part in training_losses(job.target, raw, labelled)))
         return float(total / max(weight, 1e-300))
 
     def joined(*forests: Forest) -> Forest:
-        return Forest.combine([(forest, 1.0, 0) for forest in forests], len(job.levels), np.zeros(n_outputs))
+        return Forest.combine([(forest, 1.0, 0) for forest in forests], len(job.bin_counts), np.zeros(n_outputs))
 
-    if gang.gather(bool(job.checkpoint) and storage.exists(job.checkpoint))[0]:
+    if worker_group.gather(bool(job.checkpoint) and storage.exists(job.checkpoint))[0]:
         state = _Progress.load(job.checkpoint)
         train, valid = _after(state.forest, job.train), _after(state.forest, job.valid)
         job = replace(job, train=train, valid=valid, seed=job.seed ^ len(state.curve))
     else:
         state = _Progress(joined(), [global_loss(job.valid.offset)])
     earlier, curve, saved_at = state.forest, state.curve, time.monotonic()
-    shape = default_shape(rows, len(job.levels), job.has_fields)
-    engine: AbstractContextManager[Booster] = engine_module(job.engine).booster(job, shape, gang)
+    shape = default_shape(rows, len(job.bin_counts), job.has_fields)
+    engine: AbstractContextManager[Booster] = engine_module(job.engine).booster(job, shape, worker_group)
     with engine as booster:
 
         def so_far() -> Forest:
@@ -173,14 +179,14 @@ def fit_forest(job: ForestJob, gang: Gang) -> tuple[Forest, list[float]]:
             if loss < curve[state.renewed] * (1 - MIN_GAIN):
                 state.renewed = len(curve)
             curve.append(loss)
-            if job.checkpoint and gang.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+            if job.checkpoint and worker_group.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
                 replace(state, forest=so_far()).save(job.checkpoint)
                 saved_at = time.monotonic()
-            gang.point(job.name, len(curve) - 1, loss)
-            gang.report(job.name, (len(curve) - 1) * rows, last * rows)
+            worker_group.point(job.name, len(curve) - 1, loss)
+            worker_group.progress(job.name, (len(curve) - 1) * rows, last * rows)
         more = state.best_rounds - earlier.n_trees // n_outputs
         forest = joined(earlier, booster.forest(more)) if more > 0 else earlier.head(state.best_rounds * n_outputs)
     digest = hashlib.sha256(forest.nodes.threshold.tobytes() + forest.nodes.value.tobytes()).hexdigest()
-    if len(set(gang.gather(digest))) > 1:
+    if len(set(worker_group.gather(digest))) > 1:
         raise RuntimeError(f"The {job.engine} workers grew different trees, so they did not train together.")
     return forest, curve

@@ -1,4 +1,4 @@
-"""LightGBM over byte codes, data parallel across a gang."""
+"""LightGBM over bin indices, data parallel across a worker group."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,10 +9,10 @@ import lightgbm
 import numpy as np
 
 from embedforest.errors import InputError
-from embedforest.features.quantising import LEVELS, MISSING
+from embedforest.features.quantising import MAX_BINS, MISSING
 from embedforest.forests.boosting import (
-    CodePart,
-    CodeRows,
+    BinnedPart,
+    BinnedRows,
     Footprint,
     ForestJob,
     Shape,
@@ -20,12 +20,12 @@ from embedforest.forests.boosting import (
 )
 from embedforest.forests.lightgbm_network import networked
 from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
-from embedforest.gang import Gang
+from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.trees import Forest
 
 OBJECTIVES = {"binary": "binary", "multiclass": "multiclass", "regression": "regression", "ranking": "none"}
-# One bin for each code, whatever rows a worker holds.
-BINNING = {"max_bin": LEVELS + 2, "min_data_in_bin": 1, "feature_pre_filter": False}
+# One bin for each bin, whatever rows a worker holds.
+BINNING = {"max_bin": MAX_BINS + 2, "min_data_in_bin": 1, "feature_pre_filter": False}
 RESERVED = (
     *BINNING,
     *("objective", "num_class", "metric", "num_iterations", "early_stopping_round", "sigmoid", "reg_sqrt"),
@@ -43,7 +43,7 @@ EFFECTIVE = (
 )
 WITH_GOSS = ("top_rate", "other_rate")
 WITH_QUANTISED_GRADIENTS = ("num_grad_quant_bins", "quant_train_renew_leaf", "stochastic_rounding")
-REFERENCE_ROWS = 16 * (LEVELS + 1)
+REFERENCE_ROWS = 16 * (MAX_BINS + 1)
 _AS_FLOAT = np.append(np.arange(MISSING), np.nan).astype(np.float32)
 
 
@@ -79,14 +79,14 @@ def check_params(params: Mapping[str, Any]) -> None:
         raise InputError(f"forest.lightgbm is not valid: {str(error).strip()}") from None
 
 
-def footprint(params: Mapping[str, Any], shape: Shape, levels: np.ndarray) -> Footprint:
+def footprint(params: Mapping[str, Any], shape: Shape, bin_counts: np.ndarray) -> Footprint:
     """Half a byte for a column of up to 16 bins, else one. Each leaf keeps a histogram of two doubles a bin."""
     named = _by_main_name(params)
     copies = 1 + bool(named.get("force_row_wise"))
     if _uses_goss(named):
         copies += named.get("top_rate", 0.2) + named.get("other_rate", 0.1)
-    row = np.where(levels < 16, 0.5, 1).sum() * copies
-    return Footprint(float(row), float(named.get("num_leaves", shape.leaves) * (levels + 1).sum() * 16))
+    row = np.where(bin_counts < 16, 0.5, 1).sum() * copies
+    return Footprint(float(row), float(named.get("num_leaves", shape.leaves) * (bin_counts + 1).sum() * 16))
 
 
 def _reference_rows(job: ForestJob) -> np.ndarray:
@@ -96,18 +96,18 @@ def _reference_rows(job: ForestJob) -> np.ndarray:
     exclude each other by construction, so bundling loses nothing.
     """
     rng = np.random.default_rng(0)
-    codes = np.arange(REFERENCE_ROWS)[:, None] % job.levels
-    codes[: REFERENCE_ROWS // 2] = MISSING
+    bin_indices = np.arange(REFERENCE_ROWS)[:, None] % job.bin_counts
+    bin_indices[: REFERENCE_ROWS // 2] = MISSING
     for group in job.one_hots:
         is_set = rng.integers(len(group) + 1, size=REFERENCE_ROWS)[:, None] == np.arange(len(group))
-        codes[:, group] = is_set % job.levels[group]
-    return _AS_FLOAT[codes]
+        bin_indices[:, group] = is_set % job.bin_counts[group]
+    return _AS_FLOAT[bin_indices]
 
 
 class _Floats(lightgbm.Sequence):
-    """A part's codes, turned into the floats that LightGBM wants a few rows at a time."""
+    """A part's bin indices, turned into the floats that LightGBM wants a few rows at a time."""
 
-    def __init__(self, part: CodePart, read: Callable[[CodePart], np.ndarray]) -> None:
+    def __init__(self, part: BinnedPart, read: Callable[[BinnedPart], np.ndarray]) -> None:
         self.part, self.read = part, read
 
     def __len__(self) -> int:
@@ -117,13 +117,13 @@ class _Floats(lightgbm.Sequence):
         return _AS_FLOAT.take(self.read(self.part)[rows])
 
 
-def _dataset(rows: CodeRows, reference: lightgbm.Dataset, params: dict[str, Any]) -> lightgbm.Dataset:
+def _dataset(rows: BinnedRows, reference: lightgbm.Dataset, params: dict[str, Any]) -> lightgbm.Dataset:
     read = lru_cache(maxsize=1)(lambda part: part.read())
     dataset = lightgbm.Dataset(
         [_Floats(part, read) for part in rows.parts if part.rows],
-        rows.truth.labels,
+        rows.labelled.labels,
         reference=reference,
-        weight=rows.truth.weights,
+        weight=rows.labelled.weights,
         init_score=rows.offset.astype(np.float64).ravel("F"),
         params=params,
     ).construct()
@@ -132,19 +132,19 @@ def _dataset(rows: CodeRows, reference: lightgbm.Dataset, params: dict[str, Any]
 
 
 class _Booster:
-    def __init__(self, job: ForestJob, shape: Shape, gang: Gang, opened: ExitStack) -> None:
+    def __init__(self, job: ForestJob, shape: Shape, worker_group: WorkerGroup, opened: ExitStack) -> None:
         self.task, self.n_outputs = job.target.task, job.target.n_outputs
-        self.objective = ranking_objective(job.train.truth) if self.task == "ranking" else None
+        self.objective = ranking_objective(job.train.labelled) if self.task == "ranking" else None
         params = {
             "num_leaves": shape.leaves,
             "learning_rate": shape.learning_rate,
             "feature_fraction": shape.column_share,
             "lambda_l2": shape.l2,
             "min_sum_hessian_in_leaf": 1.0,
-            "extra_trees": shape.random_cuts,
+            "extra_trees": shape.random_thresholds,
             "seed": job.seed,
             "deterministic": True,
-            "num_threads": gang.threads,
+            "num_threads": worker_group.threads,
             "verbosity": -1,
             "enable_bundle": bool(job.one_hots),
             "is_enable_sparse": False,
@@ -156,17 +156,17 @@ class _Booster:
             "metric": "None",
             "pre_partition": True,
         }
-        if gang.size > 1 and params.get("use_quantized_grad"):
+        if worker_group.size > 1 and params.get("use_quantized_grad"):
             raise InputError("forest.lightgbm.use_quantized_grad gives wrong trees with several workers. Remove it.")
         # The binary objective reads only a label's sign, and doesn't train on a shard of one class.
-        if self.task == "binary" and any(gang.gather(set(np.unique(job.train.truth.labels)) != {0, 1})):
+        if self.task == "binary" and any(worker_group.gather(set(np.unique(job.train.labelled.labels)) != {0, 1})):
             params["objective"] = "cross_entropy"
         reference = lightgbm.Dataset(_reference_rows(job), params=params).construct()
         train = _dataset(job.train, reference, params)
         valid = _dataset(job.valid, reference, params) if len(job.valid) else None
-        if gang.size > 1:
-            params |= {"tree_learner": "data", "num_machines": gang.size}
-        self.network = opened.enter_context(networked(gang))
+        if worker_group.size > 1:
+            params |= {"tree_learner": "data", "num_machines": worker_group.size}
+        self.network = opened.enter_context(networked(worker_group))
         with self.network.checked():
             self.booster = lightgbm.Booster(params, train)
         if valid is not None:
@@ -196,6 +196,6 @@ class _Booster:
 
 
 @contextmanager
-def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
+def booster(job: ForestJob, shape: Shape, worker_group: WorkerGroup) -> Iterator[_Booster]:
     with ExitStack() as opened:
-        yield _Booster(job, shape, gang, opened)
+        yield _Booster(job, shape, worker_group, opened)

@@ -13,7 +13,7 @@ from lightgbm.basic import _LIB, _safe_call
 
 from embedforest.errors import RunError
 from embedforest.forests.peers import Peers, connected
-from embedforest.gang import Gang
+from embedforest.runtime.worker_group import WorkerGroup
 
 # The signatures in LightGBM's include/LightGBM/meta.h. Sizes and starts are in bytes.
 _Sizes = POINTER(c_int32)
@@ -81,14 +81,14 @@ class Collectives:
 
 
 @contextmanager
-def networked(gang: Gang) -> Iterator[Collectives]:
+def networked(worker_group: WorkerGroup) -> Iterator[Collectives]:
     """Boosters that this thread makes in the block train with the other ranks. Datasets must be made before it."""
-    if gang.size == 1:
-        yield Collectives(Peers({}), gang.rank)
+    if worker_group.size == 1:
+        yield Collectives(Peers({}), worker_group.rank)
         return
-    with connected(gang) as peers:
-        collectives = Collectives(peers, gang.rank)
-        _safe_call(_LIB.LGBM_NetworkInitWithFunctions(gang.size, gang.rank, *collectives.callbacks))
+    with connected(worker_group) as peers:
+        collectives = Collectives(peers, worker_group.rank)
+        _safe_call(_LIB.LGBM_NetworkInitWithFunctions(worker_group.size, worker_group.rank, *collectives.callbacks))
         try:
             yield collectives
         finally:

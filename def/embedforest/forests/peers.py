@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from embedforest.gang import Gang
+from embedforest.runtime.worker_group import WorkerGroup
 
 WAIT_SECONDS = 600.0  # for a worker that is alive but silent
 GREETING_SECONDS = 10.0
@@ -54,19 +54,19 @@ def _accept(listener: socket.socket, tokens: list[bytes]) -> tuple[int, socket.s
 
 
 @contextmanager
-def connected(gang: Gang) -> Iterator[Peers]:
+def connected(worker_group: WorkerGroup) -> Iterator[Peers]:
     """All ranks must call it. Each calls the ranks below it, and listens only until those above have called."""
     with ExitStack() as opened:
         sockets = {}
-        family = socket.AF_INET6 if ":" in gang.host else socket.AF_INET
-        with socket.create_server((gang.host, 0), family=family, backlog=gang.size) as listener:
+        family = socket.AF_INET6 if ":" in worker_group.host else socket.AF_INET
+        with socket.create_server((worker_group.host, 0), family=family, backlog=worker_group.size) as listener:
             listener.settimeout(WAIT_SECONDS)
-            gathered = gang.gather((listener.getsockname()[:2], secrets.token_bytes(TOKEN_BYTES)))
+            gathered = worker_group.gather((listener.getsockname()[:2], secrets.token_bytes(TOKEN_BYTES)))
             tokens = [token for _, token in gathered]
-            for rank, (address, _) in enumerate(gathered[: gang.rank]):
+            for rank, (address, _) in enumerate(gathered[: worker_group.rank]):
                 sockets[rank] = opened.enter_context(socket.create_connection(address, WAIT_SECONDS))
-                sockets[rank].sendall(tokens[gang.rank])
-            while len(sockets) < gang.size - 1:
+                sockets[rank].sendall(tokens[worker_group.rank])
+            while len(sockets) < worker_group.size - 1:
                 rank, link = _accept(listener, tokens)
                 sockets[rank] = opened.enter_context(link)
         for link in sockets.values():

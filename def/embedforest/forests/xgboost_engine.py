@@ -1,6 +1,6 @@
-"""XGBoost over byte codes, data parallel across a gang.
+"""XGBoost over bin indices, data parallel across a worker group.
 
-The missing code is given as the highest value. One value declared missing would make XGBoost index the whole matrix
+The missing bin is given as the highest value. One value declared missing would make XGBoost index the whole matrix
 sparsely, at five bytes a value instead of two.
 """
 
@@ -17,17 +17,17 @@ import xgboost
 from xgboost.tracker import RabitTracker
 
 from embedforest.errors import InputError
-from embedforest.features.quantising import LEVELS
+from embedforest.features.quantising import MAX_BINS
 from embedforest.forests.boosting import (
-    CodePart,
-    CodeRows,
+    BinnedPart,
+    BinnedRows,
     Footprint,
     ForestJob,
     Shape,
     ranking_objective,
 )
 from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
-from embedforest.gang import Gang
+from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.trees import Forest
 from embedforest.trees.nodes import MISSING_RIGHT
 
@@ -76,18 +76,18 @@ def check_params(params: Mapping[str, Any]) -> None:
     refuse_ignored("xgboost", params, EFFECTIVE)
 
 
-def footprint(params: Mapping[str, Any], shape: Shape, levels: np.ndarray) -> Footprint:
-    """The codes are kept by row and by column. Each node keeps a histogram of two doubles a bin."""
+def footprint(params: Mapping[str, Any], shape: Shape, bin_counts: np.ndarray) -> Footprint:
+    """The bin indices are kept by row and by column. Each node keeps a histogram of two doubles a bin."""
     leaves = params.get("max_leaves") or (2 ** params["max_depth"] if params.get("max_depth") else shape.leaves)
-    return Footprint(2.0 * len(levels), float(2 * leaves * (levels + 1).sum() * 16))
+    return Footprint(2.0 * len(bin_counts), float(2 * leaves * (bin_counts + 1).sum() * 16))
 
 
 class _Parts(xgboost.DataIter):
     """A worker without rows must still yield one batch, of zero rows."""
 
-    def __init__(self, rows: CodeRows, n_columns: int, cache: str | None) -> None:
+    def __init__(self, rows: BinnedRows, n_columns: int, cache: str | None) -> None:
         super().__init__(cache_prefix=cache, on_host=False)
-        empty = CodePart(0, lambda: np.empty((0, n_columns), np.uint8))
+        empty = BinnedPart(0, lambda: np.empty((0, n_columns), np.uint8))
         self.parts = [part for part in rows.parts if part.rows] or [empty]
         self.reset()
 
@@ -101,18 +101,18 @@ class _Parts(xgboost.DataIter):
         return part is not None
 
 
-def _matrix(job: ForestJob, rows: CodeRows, threads: int, cache: str, reference: Any = None) -> xgboost.DMatrix:
-    parts = _Parts(rows, len(job.levels), cache if job.external else None)
+def _matrix(job: ForestJob, rows: BinnedRows, threads: int, cache: str, reference: Any = None) -> xgboost.DMatrix:
+    parts = _Parts(rows, len(job.bin_counts), cache if job.external else None)
     kind = xgboost.ExtMemQuantileDMatrix if job.external else xgboost.QuantileDMatrix
-    matrix = kind(parts, max_bin=LEVELS + 1, ref=reference, nthread=threads)
-    matrix.set_info(label=rows.truth.labels, weight=rows.truth.weights, base_margin=rows.offset)
+    matrix = kind(parts, max_bin=MAX_BINS + 1, ref=reference, nthread=threads)
+    matrix.set_info(label=rows.labelled.labels, weight=rows.labelled.weights, base_margin=rows.offset)
     return matrix
 
 
 class _Booster:
-    def __init__(self, job: ForestJob, shape: Shape, gang: Gang, folder: str) -> None:
+    def __init__(self, job: ForestJob, shape: Shape, worker_group: WorkerGroup, folder: str) -> None:
         self.n_outputs = job.target.n_outputs
-        self.objective = ranking_objective(job.train.truth) if job.target.task == "ranking" else None
+        self.objective = ranking_objective(job.train.labelled) if job.target.task == "ranking" else None
         by_depth = "max_depth" in job.params
         params = {
             **({} if by_depth else {"grow_policy": "lossguide", "max_depth": 0, "max_leaves": shape.leaves}),
@@ -120,17 +120,17 @@ class _Booster:
             "colsample_bytree": shape.column_share,
             "reg_lambda": shape.l2,
             "seed": job.seed,
-            "nthread": gang.threads,
+            "nthread": worker_group.threads,
             "verbosity": 0,
             **by_main_name("xgboost", job.params, ALIASES),
             **({"num_class": self.n_outputs} if self.n_outputs > 1 else {}),
             "objective": OBJECTIVES[job.target.task],
             "base_score": 0.5,
             "tree_method": "hist",
-            "max_bin": LEVELS + 1,
+            "max_bin": MAX_BINS + 1,
         }
-        self.train = _matrix(job, job.train, gang.threads, f"{folder}/train")
-        self.valid = _matrix(job, job.valid, gang.threads, f"{folder}/valid", self.train)
+        self.train = _matrix(job, job.train, worker_group.threads, f"{folder}/train")
+        self.valid = _matrix(job, job.valid, worker_group.threads, f"{folder}/valid", self.train)
         self.booster = xgboost.Booster(params, [self.train, self.valid])
         self.parallel_trees = int(params.get("num_parallel_tree", 1))
         device = json.loads(self.booster.save_config())["learner"]["generic_param"]["device"]
@@ -148,20 +148,20 @@ class _Booster:
         """The offset took the place of XGBoost's base score, so that is taken out again."""
         nodes = Forest.from_xgboost(self.booster[: rounds // self.parallel_trees]).nodes
         forest = Forest(replace(nodes, missing=np.full_like(nodes.missing, MISSING_RIGHT)))
-        base = forest.head(0).predict_codes(np.zeros((1, forest.n_columns), np.uint8))[0]
+        base = forest.head(0).predict_binned(np.zeros((1, forest.n_columns), np.uint8))[0]
         return Forest.combine([(forest, 1.0, 0)], forest.n_columns, -base)
 
 
 @contextmanager
-def _communicating(gang: Gang) -> Iterator[None]:
-    if gang.size == 1:
+def _communicating(worker_group: WorkerGroup) -> Iterator[None]:
+    if worker_group.size == 1:
         yield
         return
-    tracker = RabitTracker(gang.size, gang.host, sortby="task") if gang.rank == 0 else None
+    tracker = RabitTracker(worker_group.size, worker_group.host, sortby="task") if worker_group.rank == 0 else None
     if tracker:
         tracker.start()
-    address = gang.gather(tracker and tracker.worker_args())[0]
-    xgboost.collective.init(**address, dmlc_task_id=f"{gang.rank:06}")
+    address = worker_group.gather(tracker and tracker.worker_args())[0]
+    xgboost.collective.init(**address, dmlc_task_id=f"{worker_group.rank:06}")
     yield  # after an error, taking leave would wait for workers that are waiting for this one
     xgboost.collective.finalize()
     if tracker:
@@ -169,8 +169,8 @@ def _communicating(gang: Gang) -> Iterator[None]:
 
 
 @contextmanager
-def booster(job: ForestJob, shape: Shape, gang: Gang) -> Iterator[_Booster]:
-    with tempfile.TemporaryDirectory(prefix="embedforest-") as folder, _communicating(gang):
-        running = _Booster(job, shape, gang, folder)
+def booster(job: ForestJob, shape: Shape, worker_group: WorkerGroup) -> Iterator[_Booster]:
+    with tempfile.TemporaryDirectory(prefix="embedforest-") as folder, _communicating(worker_group):
+        running = _Booster(job, shape, worker_group, folder)
         yield running
         del running.booster, running.train, running.valid  # they remove their own cache files

@@ -18,8 +18,8 @@ from embedforest.inspection.columns import HEAD, LINEAR, MIXTURES, NUMBERS, Link
 from embedforest.inspection.explanation import Explainer
 from embedforest.inspection.importance import forests_by_segment
 from embedforest.inspection.mixtures import Mixtures, block_rows, proportions
-from embedforest.serving.model import Model
-from embedforest.serving.segments import SegmentMix
+from embedforest.model.model import Model
+from embedforest.model.segments import SegmentMix
 from embedforest.tables.columns import Column
 
 AVERAGED_BLOCKS = 4  # bounds the memory for models with many columns and classes
@@ -27,9 +27,9 @@ MAX_NODE_VISITS, MIN_EXPLAINED_ROWS = 200_000_000, 128  # rows x nodes bounds th
 
 
 def _shuffled(stack: StackColumns, rows: Rows, source: int) -> Rows:
-    """With one input column's values dealt to other rows."""
+    """With one input column's values partitioned to other rows."""
     order, n_fields = np.random.default_rng(0).permutation(rows.size), rows.spans.shape[1]
-    own = np.array([atom.sources == (source,) for atom in stack.atoms])
+    own = np.array([raw_column.sources == (source,) for raw_column in stack.raw_columns])
     spans = np.where(own[:n_fields, None], rows.spans[order], rows.spans)
     return Rows(rows.data, spans, np.where(own[n_fields:], rows.numbers[order], rows.numbers))
 

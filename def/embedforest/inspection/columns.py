@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from embedforest.features import linear, overlap
-from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding
+from embedforest.features.embedding import EMBEDDING_BINS, Embedding
 from embedforest.features.featuriser import Featuriser
-from embedforest.features.quantising import LEVELS
-from embedforest.serving.model import Model
+from embedforest.features.quantising import MAX_BINS
+from embedforest.model.model import Model
 
 # Sources that mix many input columns, in other shares for each row. They count from the end of the input columns.
 MIXTURES = LINEAR, HEAD, NUMBERS = range(-3, 0)
@@ -51,9 +51,11 @@ class StackColumns:
         numbers = [name for _, name in inputs.number_sources]
         parts = [f"{part}({quoted(name)})" if part else quoted(name) for part, name in inputs.number_sources]
         names = [*map(quoted, inputs.fields), *parts]
-        # Fields, then numbers: what the featuriser calls atoms.
-        self.atoms = [StackColumn(name, (place[of],)) for name, of in zip(names, inputs.fields + numbers, strict=True)]
-        self.columns = list(self._plain(model.featuriser))
+        # Fields, then numbers: what the featuriser calls columns.
+        self.raw_columns = [
+            StackColumn(name, (place[of],)) for name, of in zip(names, inputs.fields + numbers, strict=True)
+        ]
+        self.columns = list(self._tabular(model.featuriser))
         if model.embedding is not None:
             self.columns += self._embedded(model.embedding)
         self.links = Links([each.sources for each in self.columns], len(self.inputs), model.averages.get("links"))
@@ -63,29 +65,38 @@ class StackColumns:
 
     def _term_sources(self, featuriser: Featuriser) -> list[tuple[int, ...]]:
         """For the linear score's groups of terms, in the order of `Mixtures.terms`."""
-        keys = [*featuriser.families] * int(featuriser.term_kinds[linear.KEY])
-        bins = self.columns[: featuriser.n_free] * int(featuriser.term_kinds[linear.BIN])
+        keys = [*featuriser.crosses] * int(featuriser.term_kinds[linear.KEY])
+        bins = self.columns[: featuriser.n_label_free] * int(featuriser.term_kinds[linear.BIN])
         texts = [[bag] for bag in range(featuriser.inputs.n_bags)] + [*featuriser.pairs[: linear.MAX_CROSSED_PAIRS]]
-        hashed = [self._made("", *(self.atoms[atom] for atom in group if atom >= 0)) for group in keys + texts]
+        hashed = [
+            self._made("", *(self.raw_columns[raw_column] for raw_column in group if raw_column >= 0))
+            for group in keys + texts
+        ]
         return [each.sources for each in bins + hashed]
 
     def _made(self, function: str, *of: StackColumn) -> StackColumn:
         sources = dict.fromkeys(source for each in of for source in each.sources)
         return StackColumn(f"{function}({', '.join(each.name for each in of)})", tuple(sources))
 
-    def _plain(self, featuriser: Featuriser) -> Iterator[StackColumn]:
-        atoms, inputs = self.atoms, featuriser.inputs
-        yield from atoms[len(inputs.fields) :]
+    def _tabular(self, featuriser: Featuriser) -> Iterator[StackColumn]:
+        raw_columns, inputs = self.raw_columns, featuriser.inputs
+        yield from raw_columns[len(inputs.fields) :]
         for category, rank in featuriser.one_hots:
-            yield self._made(f"is_commonest_{rank}" if rank else "is_rare", atoms[inputs.n_bags + category])
+            yield self._made(f"is_commonest_{rank}" if rank else "is_rare", raw_columns[inputs.n_bags + category])
         if featuriser.with_overlap:
-            yield from (self._made(length, bag) for bag in atoms[: inputs.n_bags] for length in overlap.LENGTHS)
+            yield from (self._made(length, bag) for bag in raw_columns[: inputs.n_bags] for length in overlap.LENGTHS)
             for short, long in featuriser.pairs:
-                yield from (self._made(each.replace(" ", "_"), atoms[short], atoms[long]) for each in overlap.MEASURES)
+                yield from (
+                    self._made(each.replace(" ", "_"), raw_columns[short], raw_columns[long])
+                    for each in overlap.MEASURES
+                )
         width = featuriser.counts.shape[2]
         terms = ["count", "rate"] if width == 2 else ["count", *(f"rate_{k}" for k in range(1, width))]
-        for family in featuriser.families:
-            yield from (self._made(term, *(atoms[atom] for atom in family if atom >= 0)) for term in terms[:width])
+        for cross in featuriser.crosses:
+            yield from (
+                self._made(term, *(raw_columns[raw_column] for raw_column in cross if raw_column >= 0))
+                for term in terms[:width]
+            )
         yield from self._scores("linear_score", LINEAR, featuriser.n_linear)
 
     def _scores(self, name: str, mixture: int, size: int) -> list[StackColumn]:
@@ -94,7 +105,7 @@ class StackColumns:
 
     def embeddings(self, layer: Embedding) -> list[StackColumn]:
         n_bags = self.model.featuriser.inputs.n_bags
-        fields = self.atoms[:n_bags] + [self.atoms[n_bags + column] for column in layer.id_columns]
+        fields = self.raw_columns[:n_bags] + [self.raw_columns[n_bags + column] for column in layer.id_columns]
         return fields + [StackColumn("numbers()", (NUMBERS,))] * (len(layer.bias) - len(fields))
 
     def _embedded(self, layer: Embedding) -> Iterator[StackColumn]:
@@ -104,10 +115,10 @@ class StackColumns:
         yield from (self._made("dot", embeddings[first], embeddings[second]) for first, second in layer.dot_pairs)
         yield from self._scores("head", HEAD, len(layer.head_bias))
 
-    def cut_values(self, columns: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-        """Thresholds on codes as the largest value that goes left, in each column's own units."""
+    def edge_values(self, columns: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """Thresholds on bin indices as the largest value that goes left, in each column's own units."""
         featuriser, (origin, steps) = self.model.featuriser, self.model.embedding_scale
-        codes = np.arange(LEVELS, dtype=np.float32)
-        embedded = np.where(codes < EMBEDDING_LEVELS - 1, origin[:, None] + codes / steps[:, None], np.inf)
-        cuts = np.concatenate([featuriser.free_cuts, featuriser.label_cuts, embedded], dtype=np.float32)
-        return np.where(thresholds < 0, -np.inf, cuts[columns, thresholds.clip(0, LEVELS - 1).astype(np.intp)])
+        bin_indices = np.arange(MAX_BINS, dtype=np.float32)
+        embedded = np.where(bin_indices < EMBEDDING_BINS - 1, origin[:, None] + bin_indices / steps[:, None], np.inf)
+        edges = np.concatenate([featuriser.label_free_edges, featuriser.label_edges, embedded], dtype=np.float32)
+        return np.where(thresholds < 0, -np.inf, edges[columns, thresholds.clip(0, MAX_BINS - 1).astype(np.intp)])

@@ -12,8 +12,8 @@ import numpy as np
 
 from embedforest.inspection.columns import StackColumns, quoted
 from embedforest.inspection.importance import forests_by_segment
-from embedforest.serving.model import Model
-from embedforest.serving.segments import SegmentMix
+from embedforest.model.model import Model
+from embedforest.model.segments import SegmentMix
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import FuzzyForest
 from embedforest.trees.nodes import MISSING_RIGHT
@@ -41,7 +41,7 @@ def _forest_lines(stack: StackColumns, forest: Forest | FuzzyForest) -> Iterator
     nodes, classes = forest.nodes, stack.model.classes
     outputs = [f" class={quoted(name)}" for name in classes] if forest.n_outputs > 1 else [""]
     yield from (f"base{output} value={value!r}" for output, value in zip(outputs, nodes.base.tolist(), strict=True))
-    cuts = stack.cut_values(nodes.feature, nodes.threshold)
+    edges = stack.edge_values(nodes.feature, nodes.threshold)
     for tree, root in enumerate(nodes.start[:-1].tolist()):
         waiting = [(root, "")]
         while waiting:
@@ -52,7 +52,7 @@ def _forest_lines(stack: StackColumns, forest: Forest | FuzzyForest) -> Iterator
                 continue
             fuzzy = f" inverse_width={forest.inverse_width[node]!s}" if isinstance(forest, FuzzyForest) else ""
             yield (
-                f"{head} split {stack.columns[nodes.feature[node]].name} <= {cuts[node]!s} "
+                f"{head} split {stack.columns[nodes.feature[node]].name} <= {edges[node]!s} "
                 f"missing={'LR'[nodes.missing[node] & MISSING_RIGHT]} code={nodes.threshold[node]!s}{fuzzy} "
                 f"gain={nodes.gain[node]!s} cover={nodes.cover[node]!s}"
             )

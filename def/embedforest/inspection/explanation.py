@@ -14,8 +14,8 @@ from embedforest.features.rows import Rows
 from embedforest.inspection.columns import StackColumns
 from embedforest.inspection.mixtures import Mixtures, block_rows
 from embedforest.inspection.tree_shap import TreeShap
-from embedforest.serving.model import Model
-from embedforest.serving.segments import SegmentMix
+from embedforest.model.model import Model
+from embedforest.model.segments import SegmentMix
 from embedforest.tables.columns import as_table
 
 
@@ -56,14 +56,17 @@ class Explainer:
     def block(self, rows: Rows, segments: Iterable[tuple[str, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
         """Contributions (rows, outputs, columns) and raw scores. `segments` has each segment's row numbers."""
         model = self.model
-        (codes, offset), mixtures = model.stacking_vector(rows), Mixtures(self.stack, rows)
-        scores, values = model.forest.predict_codes(codes) + offset, np.where(codes == MISSING, np.nan, codes)
+        (bin_indices, offset), mixtures = model.stacking_vector(rows), Mixtures(self.stack, rows)
+        scores, values = (
+            model.forest.predict_binned(bin_indices) + offset,
+            np.where(bin_indices == MISSING, np.nan, bin_indices),
+        )
         of_stack, sums = self.trees.values(values), model.linear_weight * mixtures.linear
         if model.head_weight:
             sums += model.head_weight * mixtures.head
         if isinstance(model, SegmentMix):
             for name, members in segments:
-                scores[members] += model.own[name].predict_codes(codes[members])
+                scores[members] += model.own[name].predict_binned(bin_indices[members])
                 of_stack[members] += self.own[name].values(values[members])
                 sums[members, :, model.columns.index(model.segment_column)] += self.own[name].expected
         return sums + mixtures.to_inputs(of_stack) - model.averages.get("contributions", 0.0), scores

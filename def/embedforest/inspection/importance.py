@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from embedforest.inspection.columns import MIXTURES, StackColumns
-from embedforest.serving.model import Model
-from embedforest.serving.segments import SegmentMix
+from embedforest.model.model import Model
+from embedforest.model.segments import SegmentMix
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import FuzzyForest
 
@@ -90,13 +90,13 @@ def summary(model: Model) -> dict[str, str]:
     nodes = [forest.nodes for forest in forests_by_segment(model).values()]
     leaves = np.concatenate([(np.diff(each.start) + 1) // 2 for each in nodes])
     depth = max(sum(1 for _ in each.levels()) for each in nodes)
-    n_plain, kind = model.featuriser.n_columns, "fuzzy" if isinstance(model.forest, FuzzyForest) else "hard"
+    n_tabular, kind = model.featuriser.n_columns, "fuzzy" if isinstance(model.forest, FuzzyForest) else "hard"
     found = {
         "task": model.target.task,
         "classes": ", ".join(map(repr, model.classes[:10]))
         + f", ... ({len(model.classes)})" * (len(model.classes) > 10),
         "input columns": f"{len(model.columns):,}",
-        "stack columns": f"{n_plain:,} plain, {model.forest.n_columns - n_plain:,} from embeddings",
+        "stack columns": f"{n_tabular:,} plain, {model.forest.n_columns - n_tabular:,} from embeddings",
         "trees": f"{model.n_trees:,}, with {kind} splits" if model.n_trees else "0",
         "leaves": f"{leaves.sum():,}; the largest tree has {leaves.max(initial=0):,}",
         "greatest depth": f"{depth:,}",

@@ -12,7 +12,7 @@ from embedforest.features.embedding import START_BIAS, Embedding, dense_inputs, 
 from embedforest.features.rows import Rows
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END
 from embedforest.inspection.columns import StackColumns
-from embedforest.serving.model import Model
+from embedforest.model.model import Model
 
 BLOCK_VALUES = 1 << 22  # rows x outputs x stack columns at a time
 
@@ -48,10 +48,12 @@ class Mixtures:
 
         def made(*kinds: int, spans: np.ndarray = tokens.spans, n_pairs: int = 0) -> linear.Terms:
             used = featuriser.term_kinds & np.isin(np.arange(len(featuriser.term_kinds)), kinds)
-            levels, pairs = featuriser.tables.free_levels, featuriser.pairs[:n_pairs].copy()
-            return linear.make_terms(tokens._replace(spans=spans), parts.keys, self.encoded.codes, levels, pairs, used)
+            bin_counts, pairs = featuriser.tables.label_free_bin_counts, featuriser.pairs[:n_pairs].copy()
+            return linear.make_terms(
+                tokens._replace(spans=spans), parts.keys, self.encoded.bin_indices, bin_counts, pairs, used
+            )
 
-        # Every row has one term, of value 1, for each binned column and each family of keys.
+        # Every row has one term, of value 1, for each binned column and each feature cross of keys.
         hashes = np.hstack([made(kind).hashes.reshape(self.rows.size, -1) for kind in (linear.BIN, linear.KEY)])
         groups = [weights[hashes & (len(weights) - 1), 0].transpose(0, 2, 1)]
         for bag in range(featuriser.inputs.n_bags):
@@ -60,8 +62,8 @@ class Mixtures:
             alone[:, bag] = tokens.spans[:, bag]
             own = made(linear.WORD, linear.BIGRAM, linear.GRAM, spans=alone)
             groups.append(linear.linear_score(own, lanes, weights, no_base))
-        crosses, n_pairs = (linear.MATCH, linear.WORD_CROSS, linear.TEXT_CROSS), len(featuriser.pairs)
-        firsts = (made(*crosses, n_pairs=n) for n in range(min(n_pairs, linear.MAX_CROSSED_PAIRS) + 1))
+        pair_kinds, n_pairs = (linear.MATCH, linear.WORD_CROSS, linear.TEXT_CROSS), len(featuriser.pairs)
+        firsts = (made(*pair_kinds, n_pairs=n) for n in range(min(n_pairs, linear.MAX_CROSSED_PAIRS) + 1))
         groups += list(np.diff([linear.linear_score(terms, lanes, weights, no_base) for terms in firsts], axis=0))
         return np.dstack(groups).astype(np.float64)
 
@@ -70,15 +72,15 @@ class Mixtures:
         return self.stack.term_links.to_inputs(self.terms) - self.model.averages.get("linear", 0.0)
 
     def _dense(self, layer: Embedding) -> np.ndarray:
-        return dense_inputs(self.encoded.codes, layer.dense_columns, layer.dense_values).astype(np.float64)
+        return dense_inputs(self.encoded.bin_indices, layer.dense_columns, layer.dense_values).astype(np.float64)
 
     def _dense_to_inputs(self, layer: Embedding, values: np.ndarray) -> np.ndarray:
-        plain = np.zeros((*values.shape[:2], self.model.featuriser.n_columns))
+        tabular = np.zeros((*values.shape[:2], self.model.featuriser.n_columns))
         columns, firsts = np.unique(layer.dense_columns[: values.shape[2]], return_index=True)
-        plain[..., columns] = np.add.reduceat(values, firsts, -1)
-        return self._plain_to_inputs(plain)
+        tabular[..., columns] = np.add.reduceat(values, firsts, -1)
+        return self._tabular_to_inputs(tabular)
 
-    def _plain_to_inputs(self, values: np.ndarray) -> np.ndarray:
+    def _tabular_to_inputs(self, values: np.ndarray) -> np.ndarray:
         featuriser, sums = self.model.featuriser, self.stack.links.to_inputs(values)
         if featuriser.n_linear:
             sums += values[..., featuriser.n_columns - featuriser.n_linear : featuriser.n_columns] @ _shares(
@@ -138,14 +140,16 @@ class Mixtures:
     def to_inputs(self, values: np.ndarray) -> np.ndarray:
         """Values of the stack columns as values of the input columns, with the same sum."""
         if (layer := self.layer) is None:
-            return self._plain_to_inputs(values)
-        n_plain, (moved, midway), width = self.model.featuriser.n_columns, self._moves(layer), layer.bias.shape[1]
-        plain, units, dots, head = np.split(values, np.cumsum([n_plain, layer.bias.size, len(layer.dot_pairs)]), axis=2)
+            return self._tabular_to_inputs(values)
+        n_tabular, (moved, midway), width = self.model.featuriser.n_columns, self._moves(layer), layer.bias.shape[1]
+        tabular, units, dots, head = np.split(
+            values, np.cumsum([n_tabular, layer.bias.size, len(layer.dot_pairs)]), axis=2
+        )
         units = units.reshape(*values.shape[:2], -1, width).copy()
         for dot, pair in enumerate(layer.dot_pairs):
             shares = _shares((moved[:, pair] * midway[:, pair[::-1]]).sum(axis=2))
             units[:, :, pair] += (dots[..., dot, None] * shares[:, None] / width)[..., None]
-        sums = self._plain_to_inputs(np.concatenate([plain, units.reshape(*values.shape[:2], -1)], axis=2))
+        sums = self._tabular_to_inputs(np.concatenate([tabular, units.reshape(*values.shape[:2], -1)], axis=2))
         if len(layer.number_weights):
             sums += self.numbers_to_inputs(units[:, :, -1])
         return sums + head @ _shares(self.head) if len(layer.head_bias) else sums

@@ -10,13 +10,13 @@ from embedforest.features.embedding import Embedding, dense_inputs
 from embedforest.features.featuriser import Encoded
 from embedforest.features.text import GRAM_BEGIN, GRAM_END
 from embedforest.jit import kernel
-from embedforest.tasks.metrics import Truth
+from embedforest.tasks.metrics import WeightedLabels
 from embedforest.tasks.target import group_numbers
 
 
 class Examples(NamedTuple):
     encoded: Encoded
-    truth: Truth
+    labelled: WeightedLabels
 
 
 class Bags(NamedTuple):
@@ -90,17 +90,17 @@ class Batcher:
         self._layout, self._whole_groups = layout, whole_groups
 
     def batch(self, examples: Examples, rows: np.ndarray) -> Batch:
-        layout, (tokens, ids, codes, linear) = self._layout, examples.encoded
+        layout, (tokens, ids, bin_indices, linear) = self._layout, examples.encoded
         ids = ids[rows].take(layout.id_columns, axis=1)
         sparse = _gather(tokens.grams, tokens.spans[rows], ids, layout.first_rows)
-        dense = dense_inputs(codes[rows], layout.dense_columns, layout.dense_values)
-        labels, weights, groups = examples.truth.take(rows)
+        dense = dense_inputs(bin_indices[rows], layout.dense_columns, layout.dense_values)
+        labels, weights, groups = examples.labelled.take(rows)
         return Batch(sparse, dense, linear[rows], labels, weights, group_numbers(groups))
 
     def once(self, examples: Examples, size: int, rng: np.random.Generator | None = None) -> Iterator[Batch]:
         """Every row in one batch of about `size` rows; shuffled if there is an `rng`."""
-        n_rows = len(examples.truth.labels)
-        units = group_numbers(examples.truth.groups) if self._whole_groups else np.arange(n_rows)
+        n_rows = len(examples.labelled.labels)
+        units = group_numbers(examples.labelled.groups) if self._whole_groups else np.arange(n_rows)
         if rng is not None:
             units = rng.permutation(n_rows)[units]
         order = np.argsort(units, kind="stable")

@@ -8,7 +8,7 @@ from torch.nn import functional
 from embedforest import spec
 from embedforest.features.embedding import START_BIAS, Embedding
 from embedforest.features.featuriser import Featuriser
-from embedforest.serving.baseline import DeepLayers
+from embedforest.model.baseline import DeepLayers
 
 DOT_WEIGHT = 0.5
 

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from embedforest.trees.fuzzy import kernels
 from embedforest.trees.fuzzy.forest import LANES, TOLERANCE
 from embedforest.trees.fuzzy.kernels import COLUMN, LEFT, RIGHT, Structure
-from embedforest.trees.nodes import MISSING_CODE
+from embedforest.trees.nodes import MISSING_BIN
 
 ROWS_A_THREAD = 64
 CHUNK_VALUES = 1 << 26  # rows x splits that the tensor path holds at once
 
 
 class Passes(Protocol):
-    """`rows` is (rows, columns), with 255 for missing, and `parameters` is (splits, 4), as `Splits` orders them."""
+    """`rows` is (rows, columns), with 255 for missing, and `parameters` is (splits, 4), as `FuzzySplits` orders
+    them.
+    """
 
     def scores(self, rows: Tensor, parameters: Tensor) -> Tensor: ...
 
@@ -87,7 +89,7 @@ class TensorPasses(nn.Module):
         threshold, inverse_width, left_value, right_value = ordered.T[..., None]
         values = rows.T.contiguous()[self.column]
         distance = values - threshold
-        right = torch.where(values == MISSING_CODE, self.missing_right, (distance * inverse_width).sigmoid_())
+        right = torch.where(values == MISSING_BIN, self.missing_right, (distance * inverse_width).sigmoid_())
         below, gap = rows.new_zeros(len(self.order) + 1, len(rows)), torch.empty_like(right)
         for level in reversed(self.levels):
             on_left = below[self.branches[level, 0]].add_(left_value[level])

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from embedforest.features.embedding import EMBEDDING_LEVELS, Embedding
-from embedforest.features.quantising import LEVELS, MISSING
+from embedforest.features.embedding import EMBEDDING_BINS, Embedding
+from embedforest.features.quantising import MAX_BINS, MISSING
 from embedforest.features.vectors import LANES
+from embedforest.model.model import Model
 from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.fuzzy_layer import CompiledPasses, Passes, TensorPasses, forest_scores
-from embedforest.serving.model import Model
-from embedforest.trees.fuzzy.forest import Splits
+from embedforest.trees.fuzzy.forest import FuzzySplits
 
 FAR = 1e4  # the split value of a split that only sets missing values apart
 NEAR_SHARE = 0.5  # see `split_scales`
@@ -23,9 +23,9 @@ WIDTH_UNIT = 50.0  # of the inverse width's logarithm
 LEAF_UNIT = 5.0  # of the score, shared among an output's trees
 
 
-def code_counts(codes: np.ndarray) -> np.ndarray:
-    """(columns, levels): how often each column takes each code, missing aside."""
-    return np.array([np.bincount(column, minlength=MISSING + 1)[:MISSING] for column in codes.T])
+def bin_frequencies(bin_indices: np.ndarray) -> np.ndarray:
+    """(columns, levels): how often each column takes each bin, missing aside."""
+    return np.array([np.bincount(column, minlength=MISSING + 1)[:MISSING] for column in bin_indices.T])
 
 
 def split_scales(counts: np.ndarray, column: np.ndarray, below: np.ndarray) -> np.ndarray:
@@ -34,12 +34,12 @@ def split_scales(counts: np.ndarray, column: np.ndarray, below: np.ndarray) -> n
     It is the distance within which lie half as many rows as the column has on the split's smaller side. A standard
     deviation would blur a value that most rows share, such as a count of zero, into its neighbours.
     """
-    pairs, inverse = np.unique(np.column_stack([column, below.clip(0, LEVELS - 1)]), axis=0, return_inverse=True)
+    pairs, inverse = np.unique(np.column_stack([column, below.clip(0, MAX_BINS - 1)]), axis=0, return_inverse=True)
     (column, below), under = pairs.T, np.pad(counts.cumsum(axis=1), ((0, 0), (1, 0)))
     wanted = np.minimum(under[column, below + 1], under[column, -1] - under[column, below + 1]) * NEAR_SHARE
     scales = np.full(len(pairs), 0.5)
-    for reach in range(1, LEVELS // 2):
-        near = under[column, np.minimum(below + 1 + reach, LEVELS)] - under[column, np.maximum(below + 1 - reach, 0)]
+    for reach in range(1, MAX_BINS // 2):
+        near = under[column, np.minimum(below + 1 + reach, MAX_BINS)] - under[column, np.maximum(below + 1 - reach, 0)]
         scales += near < wanted
     return scales[inverse.ravel()]
 
@@ -47,7 +47,7 @@ def split_scales(counts: np.ndarray, column: np.ndarray, below: np.ndarray) -> n
 def _no_embedding() -> Embedding:
     floats, whole = np.zeros((0, LANES), np.float32), np.zeros(0, np.int64)
     return Embedding(
-        floats, whole, whole, floats, floats, whole, np.zeros((0, LEVELS + 1), np.float32), whole.reshape(0, 2),
+        floats, whole, whole, floats, floats, whole, np.zeros((0, MAX_BINS + 1), np.float32), whole.reshape(0, 2),
         np.zeros((0, 0), np.float32), np.zeros(0, np.float32),
     )  # fmt: skip
 
@@ -55,8 +55,8 @@ def _no_embedding() -> Embedding:
 class FuzzyModel(DeepCrossing):
     """It starts as a two-step model whose splits are softened, and keeps Deep Crossing's layers up to the stack.
 
-    The forest reads the same byte codes as when it is served. Gradients pass through the rounding as if it weren't
-    there. Batches are made with `reading`, whose dense inputs end with the plain columns' codes.
+    The forest reads the same bin indices as when it is served. Gradients pass through the rounding as if it weren't
+    there. Batches are made with `reading`, whose dense inputs end with the tabular columns' bin indices.
     """
 
     head_weights: nn.Parameter
@@ -67,23 +67,23 @@ class FuzzyModel(DeepCrossing):
     sharpness: Tensor  # multiplies every inverse width
 
     def __init__(self, start: Model, counts: np.ndarray, threads: int, on_gpu: bool) -> None:
-        layer, nodes, n_plain = start.embedding or _no_embedding(), start.forest.nodes, start.featuriser.n_columns
+        layer, nodes, n_tabular = start.embedding or _no_embedding(), start.forest.nodes, start.featuriser.n_columns
         nn.Module.__init__(self)
         self.two_step, self.layout, self.unstacked = start, layer, 0
-        identity = np.tile(np.arange(LEVELS + 1, dtype=np.float32), (n_plain, 1))
+        identity = np.tile(np.arange(MAX_BINS + 1, dtype=np.float32), (n_tabular, 1))
         self.reading = layer._replace(
-            dense_columns=np.append(layer.dense_columns, np.arange(n_plain)),
+            dense_columns=np.append(layer.dense_columns, np.arange(n_tabular)),
             dense_values=np.concatenate([layer.dense_values, identity]),
         )
         self.register_buffer("table", torch.tensor(layer.table))
         for name in ("bias", "number_weights", "head_weights", "head_bias"):
             self.register_parameter(name, nn.Parameter(torch.tensor(getattr(layer, name))))
 
-        # A split value lies midway between the two codes that it parts.
-        top = np.append(start.featuriser.levels, np.full(layer.n_columns, EMBEDDING_LEVELS))[nodes.feature] - 1
+        # A split value lies midway between the two bin indices that it parts.
+        top = np.append(start.featuriser.bin_counts, np.full(layer.n_columns, EMBEDDING_BINS))[nodes.feature] - 1
         middle = np.where(nodes.threshold < 0, -FAR, np.floor(nodes.threshold) + 0.5)
         middle = np.where(nodes.threshold >= top, FAR, middle) * (nodes.feature >= 0)
-        self.splits = Splits(replace(nodes, threshold=middle))
+        self.splits = FuzzySplits(replace(nodes, threshold=middle))
         parameters = self.splits.parameters(1 / split_scales(counts, nodes.feature, middle.astype(np.int64)))
         leaf_unit = LEAF_UNIT * start.forest.n_outputs / max(start.forest.n_trees, 1)
         units = np.tile([SHIFT_UNIT, WIDTH_UNIT, leaf_unit, leaf_unit], (len(parameters), 1))
@@ -104,20 +104,22 @@ class FuzzyModel(DeepCrossing):
         return torch.cat([self.start[:, :1] + moves[:, :1], inverse_width, self.start[:, 2:] + moves[:, 2:]], 1)
 
     def forward(self, sums: Tensor, dense: Tensor, linear: Tensor) -> list[Tensor]:
-        with torch.autocast(dense.device.type, enabled=False):  # bfloat16 would move values across codes
+        with torch.autocast(dense.device.type, enabled=False):  # bfloat16 would move values across bin indices
             n_dense = len(self.layout.dense_columns)
-            codes, score = dense[:, n_dense:], self.base + self.two_step.linear_weight * linear
+            bin_indices, score = dense[:, n_dense:], self.base + self.two_step.linear_weight * linear
             if self.two_step.embedding is not None:
                 stack = self.stacking_vector(sums, dense[:, :n_dense])
                 head = functional.linear(stack, self.head_weights, self.head_bias)
                 values = torch.cat([stack[:, : stack.shape[1] - n_dense], head], dim=1)
-                levels = ((values - self.scale[0]) * self.scale[1]).clamp(0, EMBEDDING_LEVELS - 1)
-                codes = torch.cat([codes, levels.detach().ceil() + (levels - levels.detach())], dim=1)
+                positions = ((values - self.scale[0]) * self.scale[1]).clamp(0, EMBEDDING_BINS - 1)
+                bin_indices = torch.cat(
+                    [bin_indices, positions.detach().ceil() + (positions - positions.detach())], dim=1
+                )
                 if self.two_step.head_weight:
                     score = score + self.two_step.head_weight * head
             else:
                 score = score + sums.sum()  # there are none, but the optimiser asks for their gradient
-            return [score + forest_scores(self.passes, codes, self.forest_parameters())]
+            return [score + forest_scores(self.passes, bin_indices, self.forest_parameters())]
 
     def served(self) -> Model:
         def array(tensor: Tensor) -> np.ndarray:

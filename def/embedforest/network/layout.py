@@ -16,12 +16,12 @@ MAX_DOTTED = 8  # dot products are taken among the first so many embeddings
 
 
 def plan_embedding(
-    settings: spec.Network, featuriser: Featuriser, vocabulary_sizes: list[int], sample_codes: np.ndarray
+    settings: spec.Network, featuriser: Featuriser, vocabulary_sizes: list[int], sample_bin_indices: np.ndarray
 ) -> Embedding:
     inputs = featuriser.inputs
     id_columns = np.setdiff1d(np.arange(len(inputs.category)), featuriser.one_hots[:, 0])
     sizes = [len(featuriser.gram_weights)] * inputs.n_bags + [vocabulary_sizes[column] + 1 for column in id_columns]
-    dense_columns, dense_values = _dense_tables(sample_codes)
+    dense_columns, dense_values = _dense_tables(sample_bin_indices)
     n_numbers = int(np.searchsorted(dense_columns, len(inputs.number_names)))
     if not sizes:
         n_numbers = n_numbers or len(dense_columns)
@@ -45,16 +45,18 @@ def plan_embedding(
     )
 
 
-def _dense_tables(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's codes as normal scores of their ranks; one with missing values gets a second input to flag them."""
+def _dense_tables(bin_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's bin indices as normal scores of their ranks; one with missing values gets a second input to flag
+    them.
+    """
     columns, tables = [], []
-    for column in range(codes.shape[1]):
-        counts = np.bincount(codes[:, column], minlength=MISSING + 1)
+    for column in range(bin_indices.shape[1]):
+        counts = np.bincount(bin_indices[:, column], minlength=MISSING + 1)
         known = counts[:MISSING]
         scores = ndtri((np.cumsum(known) - known / 2 + 0.5) / (known.sum() + 1)).clip(-3, 3)
         columns.append(column)
         tables.append(np.append(scores, 0))
         if counts[MISSING]:
             columns.append(column)
-            tables.append((np.arange(MISSING + 1) == MISSING) - counts[MISSING] / len(codes))
+            tables.append((np.arange(MISSING + 1) == MISSING) - counts[MISSING] / len(bin_indices))
     return np.array(columns, np.int64), np.array(tables, np.float32).reshape(-1, MISSING + 1)

@@ -14,10 +14,10 @@ import torch
 from embedforest import spec, storage
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
-from embedforest.gang import CHECKPOINT_SECONDS, Gang
 from embedforest.network.batches import Batcher, Examples
 from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.optimiser import Stepper
+from embedforest.runtime.worker_group import CHECKPOINT_SECONDS, WorkerGroup
 from embedforest.tasks.target import Target
 
 PLATEAU_CUT = 0.3
@@ -48,20 +48,20 @@ def batch_size(rows: int) -> int:
     return 1 << min(max(round(math.log2(max(rows, 1)) / 2), 6), 13)
 
 
-def fit_network(job: NetworkJob, gang: Gang) -> tuple[DeepCrossing, list[float]]:
+def fit_network(job: NetworkJob, worker_group: WorkerGroup) -> tuple[DeepCrossing, list[float]]:
     torch.manual_seed(job.seed)
     model = DeepCrossing(job.settings, job.layout, job.featuriser)
-    return model, fit_model(model, job, gang)
+    return model, fit_model(model, job, worker_group)
 
 
-def fit_model(model: DeepCrossing, job: NetworkJob, gang: Gang) -> list[float]:
+def fit_model(model: DeepCrossing, job: NetworkJob, worker_group: WorkerGroup) -> list[float]:
     """Leaves the model at its best check. Returns the validation loss at each check, starting before the first step."""
     settings = job.settings
     model.to("cuda" if settings.gpu else "cpu")
-    stepper = Stepper(model, settings, job.target.task, gang.size, job.mean_weight)
+    stepper = Stepper(model, settings, job.target.task, worker_group.size, job.mean_weight)
     batcher = Batcher(job.layout, whole_groups=job.target.task == "ranking")
     global_batch = settings.batch_size or batch_size(job.global_rows)
-    torch.set_num_threads(min(gang.threads, max(global_batch // gang.size // ROWS_A_THREAD, 1)))
+    torch.set_num_threads(min(worker_group.threads, max(global_batch // worker_group.size // ROWS_A_THREAD, 1)))
     steps = min(max(int(job.global_rows // global_batch * job.check_epochs), STEPS_A_CHECK[0]), STEPS_A_CHECK[1])
     most_steps = settings.epochs * job.global_rows / global_batch
     steps, max_checks = min(steps, max(math.ceil(most_steps), STEPS_A_CHECK[0])), max(round(most_steps / steps), 1)
@@ -72,32 +72,34 @@ def fit_model(model: DeepCrossing, job: NetworkJob, gang: Gang) -> list[float]:
             for batch in (batch for read in job.valid for batch in batcher.once(read(), 4_096)):
                 losses += stepper.losses(batch)[0][-job.stop_on_head]
                 weight += float(batch.weights.sum())
-        total, weight = gang.sum(float(losses), weight)
+        total, weight = worker_group.sum(float(losses), weight)
         return float(total / max(weight, 1e-300))
 
-    if gang.gather(storage.exists(job.checkpoint))[0]:
+    if worker_group.gather(storage.exists(job.checkpoint))[0]:
         with storage.reading(job.checkpoint) as file:
             state: dict[str, Any] = torch.load(io.BytesIO(file.read()), model.table.device, weights_only=True)
         stepper.load_state_dict(copy.deepcopy(state["best"]))
     else:
         state = {"best": copy.deepcopy(stepper.state_dict()), "curve": [validation_loss()], "plateaus": 0}
     curve, saved_at = state["curve"], time.monotonic()
-    batches = batcher.endless(job.train, max(global_batch // gang.size, 1), [job.seed, gang.rank, len(curve)])
+    batches = batcher.endless(
+        job.train, max(global_batch // worker_group.size, 1), [job.seed, worker_group.rank, len(curve)]
+    )
     while len(curve) <= max_checks and state["plateaus"] < settings.patience:
         stepper.rate = PLATEAU_CUT ** state["plateaus"]
         # The end isn't known, so time left counts to the earliest check that could be the last.
         last_check = min(len(curve) - 1 + settings.patience - state["plateaus"], max_checks)
         for step, _ in enumerate(stepper.steps(islice(batches, steps)), (len(curve) - 1) * steps + 1):
-            gang.report(job.name, step * global_batch, last_check * steps * global_batch)
+            worker_group.progress(job.name, step * global_batch, last_check * steps * global_batch)
         loss, best = validation_loss(), min(curve)
         curve.append(loss if math.isfinite(loss) else 10 * best)
-        gang.point(job.name, len(curve) - 1, curve[-1])
+        worker_group.point(job.name, len(curve) - 1, curve[-1])
         state["plateaus"] += not loss < best * (1 - MIN_GAIN)
         if loss < best:
             state["best"] = copy.deepcopy(stepper.state_dict())
         else:
             stepper.load_state_dict(copy.deepcopy(state["best"]))
-        if gang.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+        if worker_group.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
             with storage.writing(job.checkpoint) as file:
                 torch.save(state, file)
             saved_at = time.monotonic()

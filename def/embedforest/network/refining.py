@@ -18,12 +18,12 @@ import numpy as np
 import torch
 
 from embedforest import spec, storage
-from embedforest.gang import CHECKPOINT_SECONDS, Gang
+from embedforest.model.model import Model
 from embedforest.network.batches import Batcher, Examples
 from embedforest.network.fuzzy_model import FuzzyModel
 from embedforest.network.loop import ROWS_A_THREAD, STEPS_A_CHECK, batch_size
 from embedforest.network.optimiser import Stepper
-from embedforest.serving.model import Model
+from embedforest.runtime.worker_group import CHECKPOINT_SECONDS, WorkerGroup
 from embedforest.trees.fuzzy import FuzzyForest
 from embedforest.trees.fuzzy.forest import MAX_PARAMETER
 
@@ -47,7 +47,7 @@ class RefineJob:
     name: str
     settings: spec.Refine
     start: Model
-    counts: np.ndarray  # `code_counts` of the stacking vector, equal on all workers
+    counts: np.ndarray  # `bin_frequencies` of the stacking vector, equal on all workers
     phases: Sequence[Phase]
     loss: Callable[[Model], float]  # on all workers' validation rows; all must call it
     mean_weight: float
@@ -71,17 +71,19 @@ def _hardened(model: Model) -> Model:
 
 def _without_bags(read: Callable[[], Examples]) -> Examples:
     """For a model that serves no embeddings, and so has no table rows for grams."""
-    encoded, truth = read()
-    return Examples(encoded._replace(tokens=encoded.tokens._replace(spans=encoded.tokens.spans[:, :0].copy())), truth)
+    encoded, labelled = read()
+    return Examples(
+        encoded._replace(tokens=encoded.tokens._replace(spans=encoded.tokens.spans[:, :0].copy())), labelled
+    )
 
 
 class _Refiner:
     """`state` is the checkpoint: the losses of each phase, and the weights that were best with soft and hard splits."""
 
-    def __init__(self, job: RefineJob, gang: Gang) -> None:
-        self.job, self.gang, self.saved_at = job, gang, time.monotonic()
-        self.model = FuzzyModel(job.start, job.counts, gang.threads, job.gpu).to("cuda" if job.gpu else "cpu")
-        if gang.gather(storage.exists(job.checkpoint))[0]:
+    def __init__(self, job: RefineJob, worker_group: WorkerGroup) -> None:
+        self.job, self.worker_group, self.saved_at = job, worker_group, time.monotonic()
+        self.model = FuzzyModel(job.start, job.counts, worker_group.threads, job.gpu).to("cuda" if job.gpu else "cpu")
+        if worker_group.gather(storage.exists(job.checkpoint))[0]:
             with storage.reading(job.checkpoint) as file:
                 saved = io.BytesIO(file.read())
             self.state: dict[str, Any] = torch.load(saved, self.model.table.device, weights_only=True)
@@ -119,12 +121,12 @@ class _Refiner:
             parameter.requires_grad_(phase.embeddings or name == "moves")
         rates = {"learning_rate": LEARNING_RATE * rate, "embedding_rate": EMBEDDING_RATE * rate * phase.embeddings}
         settings = spec.Network().model_copy(update=rates)
-        stepper = Stepper(self.model, settings, job.start.target.task, self.gang.size, job.mean_weight)
+        stepper = Stepper(self.model, settings, job.start.target.task, self.worker_group.size, job.mean_weight)
         stepper.squares.fill_(START_SQUARES)
         return stepper
 
     def train(self, number: int, phase: Phase) -> None:
-        job, gang, state, settings = self.job, self.gang, self.state, self.job.settings
+        job, worker_group, state, settings = self.job, self.worker_group, self.state, self.job.settings
         if number < len(state["checks"]) - 1:
             return
         self.model.load_state_dict(state["fuzzy"]["weights"])
@@ -137,14 +139,14 @@ class _Refiner:
             if phase.annealing:
                 self._check(kind)
         global_batch = settings.batch_size or 2 * batch_size(phase.global_rows)
-        torch.set_num_threads(min(gang.threads, max(global_batch // gang.size // ROWS_A_THREAD, 1)))
+        torch.set_num_threads(min(worker_group.threads, max(global_batch // worker_group.size // ROWS_A_THREAD, 1)))
         epochs = settings.epochs * (ANNEALING_EPOCHS if phase.annealing else 1)
         n_steps, losses = math.ceil(epochs * phase.global_rows / global_batch), state["checks"][number]
         steps = min(math.ceil(n_steps / (CHECKS // 2 if phase.annealing else CHECKS)), STEPS_A_CHECK[1])
         batcher = Batcher(self.model.reading, whole_groups=job.start.target.task == "ranking")
         readers = [partial(_without_bags, read) if job.start.embedding is None else read for read in phase.train]
-        seed = [job.seed, gang.rank, number, len(losses)]
-        batches = batcher.endless(readers, max(global_batch // gang.size, 1), seed)
+        seed = [job.seed, worker_group.rank, number, len(losses)]
+        batches = batcher.endless(readers, max(global_batch // worker_group.size, 1), seed)
 
         def reach(step: int) -> None:
             stepper.rate = 1 - step / n_steps
@@ -155,10 +157,10 @@ class _Refiner:
             reach(done)
             for step, _ in enumerate(stepper.steps(islice(batches, min(steps, n_steps - done))), done + 1):
                 reach(step)
-                gang.report(f"{job.name}, phase {number + 1}", step * global_batch, n_steps * global_batch)
+                worker_group.progress(f"{job.name}, phase {number + 1}", step * global_batch, n_steps * global_batch)
             losses.append(self._check(kind))
-            gang.point(job.name, len(self.curve()) - 1, losses[-1])
-            if gang.rank == 0 and time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS:
+            worker_group.point(job.name, len(self.curve()) - 1, losses[-1])
+            if worker_group.rank == 0 and time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS:
                 with storage.writing(job.checkpoint) as file:
                     torch.save(state | {"stepper": stepper.state_dict()}, file)
                 self.saved_at = time.monotonic()
@@ -171,11 +173,11 @@ def _checks_since_best(losses: list[float]) -> int:
     return len(losses) - 1 - int(np.argmin(losses)) if losses else 0
 
 
-def refine(job: RefineJob, gang: Gang) -> Refined:
-    refiner = _Refiner(job, gang)
+def refine(job: RefineJob, worker_group: WorkerGroup) -> Refined:
+    refiner = _Refiner(job, worker_group)
     state, start = refiner.state, refiner.state["start"][0]
     for step, loss in enumerate(state["start"]):
-        gang.point(job.name, step, loss)
+        worker_group.point(job.name, step, loss)
     for number, phase in enumerate(job.phases):
         refiner.train(number, phase)
     if not state["fuzzy"]["loss"] < start:

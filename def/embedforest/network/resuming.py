@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from embedforest.features.embedding import Embedding
-from embedforest.gang import Gang
+from embedforest.model.baseline import DeepLayers
 from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.loop import NetworkJob, fit_model
-from embedforest.serving.baseline import DeepLayers
+from embedforest.runtime.worker_group import WorkerGroup
 
 
 def restore(model: DeepCrossing, layer: Embedding, deep: DeepLayers) -> None:
@@ -35,11 +35,11 @@ def restore(model: DeepCrossing, layer: Embedding, deep: DeepLayers) -> None:
 
 
 def resume_network(
-    job: NetworkJob, gang: Gang, layer: Embedding, deep: DeepLayers, frozen: bool
+    job: NetworkJob, worker_group: WorkerGroup, layer: Embedding, deep: DeepLayers, frozen: bool
 ) -> tuple[DeepCrossing, list[float]]:
     """`fit_network` from these weights. If `frozen` it only measures their validation loss."""
     model = DeepCrossing(job.settings, job.layout, job.featuriser)
     restore(model, layer, deep)
     if frozen:
         job = replace(job, settings=job.settings.model_copy(update={"patience": 0}))
-    return model, fit_model(model, job, gang)
+    return model, fit_model(model, job, worker_group)

@@ -1,1 +1,1 @@
-"""Progress, tables and MLflow."""
+"""A report's tables, plots and HTML page."""

@@ -1,1 +1,1 @@
-"""The saved model, and scoring with it."""
+"""Scoring over HTTP."""

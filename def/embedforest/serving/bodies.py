@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.errors import InputError
-from embedforest.serving.model import Model
+from embedforest.model.model import Model
 from embedforest.tables.columns import as_table, is_list
 from embedforest.tables.names import match_columns, plain_name
 

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from embedforest import storage
-from embedforest.serving import registry
-from embedforest.serving.compatibility import Changes, breaking_changes, unaccepted
-from embedforest.serving.model import Model
-from embedforest.serving.registry import Pinned
-from embedforest.serving.saved import MLFLOW_SCHEMES, load, read_settings
+from embedforest.model.compatibility import Changes, breaking_changes, unaccepted
+from embedforest.model.model import Model
+from embedforest.model.saved import MLFLOW_SCHEMES, load, read_settings
+from embedforest.tracking import registry
+from embedforest.tracking.registry import Pinned
 
 
 class HeldBack(NamedTuple):

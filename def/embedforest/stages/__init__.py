@@ -1,1 +1,1 @@
-"""One module a stage, and the executor that runs them."""
+"""One module for each stage of a training."""

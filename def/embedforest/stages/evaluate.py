@@ -9,17 +9,17 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from embedforest.errors import InputError
-from embedforest.reporting.progress import Report, say
-from embedforest.serving.latency import measure_latency
-from embedforest.serving.model import Model
+from embedforest.model.latency import measure_latency
+from embedforest.model.model import Model
+from embedforest.runtime.progress import Progress, say
+from embedforest.runtime.run import Run
+from embedforest.selection.blending import clear_gain
+from embedforest.selection.candidates import HARDENED_SUFFIX, Candidate, Candidates
+from embedforest.selection.figures import figures_by_model, sample_losses
+from embedforest.selection.scoring import Scorer
+from embedforest.selection.trained import Trained
 from embedforest.spec import Pipeline, Serving
-from embedforest.stages.candidates import HARDENED_SUFFIX, Candidate, Candidates
-from embedforest.stages.figures import figures_by_model, sample_losses
 from embedforest.stages.network import BASELINE
-from embedforest.stages.run import Run
-from embedforest.stages.scoring import Scorer
-from embedforest.stages.trained import Trained
-from embedforest.tasks.blending import clear_gain
 
 LEAF_LINEAR, BLEND, SEGMENT_MIX = "leaf_linear", "blend", "segment_mix"
 TREE_SHARES = (0.0, 0.03, 0.06, 0.12, 0.25, 0.5, 0.75, 1.0)  # the cuts of the forest that a latency budget picks from
@@ -34,19 +34,21 @@ def _within_budget(settings: Serving, candidate: Candidate[Model], latency: Late
     return settings.budget_us is None or latency(candidate)["one_row_p50_us"] <= settings.budget_us
 
 
-def _cut(settings: Serving, cuts: list[Candidate[Model]], network_loss: float, latency: Latency) -> Candidate[Model]:
+def _truncated(
+    settings: Serving, truncations: list[Candidate[Model]], network_loss: float, latency: Latency
+) -> Candidate[Model]:
     """The whole forest, unless a setting asks for a smaller cut of it."""
-    allowed = [cut for cut in cuts if _within_budget(settings, cut, latency)]
+    allowed = [truncated for truncated in truncations if _within_budget(settings, truncated, latency)]
     if not allowed:
-        fastest = min(latency(cut)["one_row_p50_us"] for cut in cuts)
+        fastest = min(latency(truncated)["one_row_p50_us"] for truncated in truncations)
         raise InputError(
             f"serving.budget_us is {settings.budget_us:g}, but a row takes {fastest:.1f} µs even without trees. "
             "Raise it, or use fewer features, and run again: the finished stages are reused."
         )
     if settings.match_network:
-        for cut in allowed:
-            if cut.valid_loss <= network_loss:
-                return cut
+        for truncated in allowed:
+            if truncated.valid_loss <= network_loss:
+                return truncated
         say("No cut of the forest matches the network on the validation rows, so it keeps its trees.")
     return allowed[-1]
 
@@ -108,7 +110,7 @@ def _described(candidate: Candidate[Scorer], figures: dict[str, Any], latency: L
     }
 
 
-def evaluate(run: Run, trained: Trained, sample: pa.Table, report: Report) -> tuple[Model, dict[str, Any]]:
+def evaluate(run: Run, trained: Trained, sample: pa.Table, progress: Progress) -> tuple[Model, dict[str, Any]]:
     """The served model, and the report's part about models. Latency is timed on `sample`, which holds raw rows."""
 
     @cache
@@ -122,8 +124,10 @@ def evaluate(run: Run, trained: Trained, sample: pa.Table, report: Report) -> tu
         sample = sample.append_column(segment, segments.take(np.arange(sample.num_rows) % len(segments)))
     baseline, simple = candidates.baseline(), candidates.without_embeddings(run.pipeline.blends.enabled)
     curves = {f"two_step_{engine}": candidates.two_step(engine, TREE_SHARES) for engine in trained.forests}
-    two_step = {name: _cut(settings, cuts, baseline.valid_loss, latency) for name, cuts in curves.items()}
-    whole, refined = {name: cuts[-1] for name, cuts in curves.items()}, Models()
+    two_step = {
+        name: _truncated(settings, truncations, baseline.valid_loss, latency) for name, truncations in curves.items()
+    }
+    whole, refined = {name: truncations[-1] for name, truncations in curves.items()}, Models()
     for engine in trained.refined:
         refined |= candidates.three_step(engine, whole[f"two_step_{engine}"])
     blends = _blends(run.pipeline, candidates, simple, two_step, whole | refined)
@@ -135,13 +139,13 @@ def evaluate(run: Run, trained: Trained, sample: pa.Table, report: Report) -> tu
 
     models: dict[str, Candidate[Scorer]] = {BASELINE: baseline, **servable}
     scorers = {name: candidate.scorer for name, candidate in models.items()}
-    figures, metric_rows = figures_by_model(run, trained.featurised, scorers, report)
-    points = [(name, cut) for name, cuts in curves.items() for cut in cuts]
+    figures, metric_rows = figures_by_model(run, trained.featurised, scorers, progress)
+    points = [(name, truncated) for name, truncations in curves.items() for truncated in truncations]
     by_trees = [
-        {"model": name, "trees": cut.scorer.n_trees, "valid_loss": cut.valid_loss, "loss": loss}
-        | {key: latency(cut)[key] for key in ("one_row_p50_us", "batch_us")}
-        for (name, cut), loss in zip(
-            points, sample_losses(trained.featurised, [cut.scorer for _, cut in points]), strict=True
+        {"model": name, "trees": truncated.scorer.n_trees, "valid_loss": truncated.valid_loss, "loss": loss}
+        | {key: latency(truncated)[key] for key in ("one_row_p50_us", "batch_us")}
+        for (name, truncated), loss in zip(
+            points, sample_losses(trained.featurised, [truncated.scorer for _, truncated in points]), strict=True
         )
     ]
     return servable[served].scorer, {

@@ -1,4 +1,4 @@
-"""Stage 3: write every row's plain columns as byte codes, and give each training row its role.
+"""Stage 3: write every row's tabular columns as bin indices, and give each training row its role.
 
 A `fit` row trains the embeddings. A `held_out` row doesn't, so the forest can judge the embeddings on it.
 """
@@ -8,14 +8,9 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from embedforest.features.featuriser import Encoded, Featuriser
-from embedforest.features.rows import Rows
-from embedforest.features.slots import Slots, uniform
-from embedforest.reporting.progress import Report
-from embedforest.stages.fit_features import featuriser_of
-from embedforest.stages.parts import (
+from embedforest.datasets.parts import (
     BLOCK_ROWS,
-    TRUTH,
+    LABEL_COLUMNS,
     Part,
     field_name,
     matrix_of,
@@ -24,10 +19,15 @@ from embedforest.stages.parts import (
     table_of,
     write_part,
 )
-from embedforest.stages.row_keys import input_hashes
-from embedforest.stages.run import Manifest, Run, Stage
-from embedforest.stages.shards import shard_of
-from embedforest.stages.splitting import SPLITS
+from embedforest.datasets.row_keys import input_hashes
+from embedforest.datasets.shards import shard_of
+from embedforest.datasets.splitting import SPLITS
+from embedforest.features.featuriser import Encoded, Featuriser
+from embedforest.features.folds import Folds, uniform
+from embedforest.features.rows import Rows
+from embedforest.runtime.progress import Progress
+from embedforest.runtime.run import Manifest, Run, Stage
+from embedforest.stages.fit_features import featuriser_of
 
 KINDS = ("fit", "held_out", "valid", "test")
 RANKED_GROUPS = 20_000
@@ -43,26 +43,30 @@ def _held_out_bar(parts: list[Part], share: float) -> float:
     return float(np.quantile(draws, share, method="lower"))
 
 
-def featurised_table(featuriser: Featuriser, table: pa.Table, rows: Rows, views: np.ndarray | None = None) -> pa.Table:
+def featurised_table(
+    featuriser: Featuriser, table: pa.Table, rows: Rows, fold_tables: np.ndarray | None = None
+) -> pa.Table:
     """Prepared rows, given both as they are stored and packed. `encoded_of` reads the result."""
     blocks = (slice(at, at + BLOCK_ROWS) for at in range(0, rows.size, BLOCK_ROWS))
-    encoded = [featuriser.encode(rows.take(block), None if views is None else views[block])[1:] for block in blocks]
-    ids, codes, linear = map(np.concatenate, zip(*encoded, strict=True))
-    kept = [*map(field_name, range(featuriser.inputs.n_bags)), *TRUTH, "segment"]
+    encoded = [
+        featuriser.encode(rows.take(block), None if fold_tables is None else fold_tables[block])[1:] for block in blocks
+    ]
+    ids, bin_indices, linear = map(np.concatenate, zip(*encoded, strict=True))
+    kept = [*map(field_name, range(featuriser.inputs.n_bags)), *LABEL_COLUMNS, "segment"]
     columns = {name: table[name] for name in kept if name in table.column_names}
-    return table_of(columns | {"ids": ids, "codes": codes, "linear": linear})
+    return table_of(columns | {"ids": ids, "bin_indices": bin_indices, "linear": linear})
 
 
 def _featurise(
     features: Stage, folder: str, bar: float, by_group: bool, lasting: bool, job: tuple[str, int, Part]
 ) -> dict[str, int]:
     split, number, part = job
-    featuriser, slots, table = featuriser_of(features), Slots(**features.manifest["slots"]), part.read()
-    shard = shard_of(featuriser.inputs, slots, table)
-    units = shard.truth.groups if by_group else shard.units
+    featuriser, folds, table = featuriser_of(features), Folds(**features.manifest["folds"]), part.read()
+    shard = shard_of(featuriser.inputs, folds, table)
+    units = shard.labelled.groups if by_group else shard.units
     if lasting and split == "train":
         units = np.where(units == table["row"].to_numpy(), input_hashes(shard), units)
-    table = featurised_table(featuriser, table, shard.rows, shard.slots if split == "train" else None)
+    table = featurised_table(featuriser, table, shard.rows, shard.folds if split == "train" else None)
     if split != "train":
         return {split: write_part(folder, split, number, table)}
     held = uniform(units, 2) <= bar
@@ -75,14 +79,14 @@ def featurise(run: Run, prepared: Stage, features: Stage, lasting_roles: bool = 
     forest = run.pipeline.forest
     share = forest.held_out_share if forest.rows == "held_out" else 0.0
 
-    def work(folder: str, report: Report) -> Manifest:
+    def work(folder: str, progress: Progress) -> Manifest:
         jobs = [(split, n, part) for split in SPLITS for n, part in enumerate(parts_of(prepared, split))]
         sizes = {kind: [0] * len(prepared.manifest["parts"]["train"]) for kind in KINDS}
         # Without data.group, a row's group is itself.
-        by_group = run.pipeline.data.group is not None or features.manifest["slots"]["field"] is None
+        by_group = run.pipeline.data.group is not None or features.manifest["folds"]["field"] is None
         bar = _held_out_bar(parts_of(prepared, "train"), share) if by_group and share and not lasting_roles else share
         write = partial(_featurise, features, folder, bar, by_group, lasting_roles)
-        written = run.resumable_map("featurise", write, jobs, [part.rows for *_, part in jobs], report, folder)
+        written = run.resumable_map("featurise", write, jobs, [part.rows for *_, part in jobs], progress, folder)
         for (_, number, _), rows in zip(jobs, written, strict=True):
             for kind, count in rows.items():
                 sizes[kind][number] = count
@@ -96,6 +100,6 @@ def encoded_of(featuriser: Featuriser, table: pa.Table) -> Encoded:
     return Encoded(
         featuriser.tokenise(packed_rows(table, featuriser.inputs.n_bags)),
         matrix_of(table, "ids", np.int32),
-        matrix_of(table, "codes", np.uint8),
+        matrix_of(table, "bin_indices", np.uint8),
         matrix_of(table, "linear", np.float32),
     )

@@ -6,19 +6,27 @@ from functools import cache, partial
 import numpy as np
 
 from embedforest import spec, storage
+from embedforest.datasets.parts import (
+    Part,
+    matrix_of,
+    parts_of,
+    rank_shard,
+    stopping_parts,
+    total_rows,
+    weighted_labels_of,
+)
 from embedforest.errors import InputError
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
-from embedforest.gang import Gang
+from embedforest.model.baseline import DeepLayers
 from embedforest.network.batches import Examples
 from embedforest.network.layout import plan_embedding
-from embedforest.reporting.progress import Report
-from embedforest.serving.baseline import DeepLayers
+from embedforest.runtime.progress import Progress
+from embedforest.runtime.run import Manifest, Run, Stage, once, scratch
+from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.stages.featurise import encoded_of
-from embedforest.stages.fit_features import outline_of
-from embedforest.stages.parts import Part, matrix_of, parts_of, share, stopping_parts, total_rows, truth_of
+from embedforest.stages.fit_features import schema_of
 from embedforest.stages.prepare import target_of
-from embedforest.stages.run import Manifest, Run, Stage, once, scratch
 
 EMBEDDINGS, BASELINE = "embeddings", "deep_crossing"
 LAYER_PARTS = ("weights", "biases")
@@ -28,15 +36,15 @@ CACHED_ROWS = 250_000  # a worker with no more rows than this keeps them in memo
 def example_readers(featuriser: Featuriser, parts: Sequence[Part]) -> list[Callable[[], Examples]]:
     def read(part: Part) -> Examples:
         table = part.read()
-        return Examples(encoded_of(featuriser, table), truth_of(table))
+        return Examples(encoded_of(featuriser, table), weighted_labels_of(table))
 
     readers = [partial(read, part) for part in parts]
     return [cache(reader) if total_rows(parts) <= CACHED_ROWS else reader for reader in readers]
 
 
 def layout_of(settings: spec.Network, features: Stage, featurised: Stage) -> Embedding:
-    sample = matrix_of(parts_of(featurised, "fit", "held_out")[0].read(), "codes", np.uint8)
-    return plan_embedding(settings, outline_of(features), features.manifest["vocabulary_sizes"], sample)
+    sample = matrix_of(parts_of(featurised, "fit", "held_out")[0].read(), "bin_indices", np.uint8)
+    return plan_embedding(settings, schema_of(features), features.manifest["vocabulary_sizes"], sample)
 
 
 def write_network(folder: str, name: str, layer: Embedding, deep: DeepLayers) -> None:
@@ -51,23 +59,24 @@ def _train(
     featurised: Stage,
     start: Stage | None,
     folder: str,
-    gang: Gang,
+    worker_group: WorkerGroup,
 ) -> Manifest:
     from embedforest.network.loop import NetworkJob, fit_network
     from embedforest.network.resuming import resume_network
 
-    settings, featuriser, everything = pipeline.network, outline_of(features), parts_of(featurised, "fit", "held_out")
+    settings, featuriser, everything = pipeline.network, schema_of(features), parts_of(featurised, "fit", "held_out")
     plans = {EMBEDDINGS: parts_of(featurised, "fit")}
     if pipeline.forest.rows == "held_out" or settings.head:
         plans[BASELINE] = everything
     layout = layout_of(settings, features, featurised)
-    valid = example_readers(featuriser, share(stopping_parts(featurised), gang.rank, gang.size))
+    valid = example_readers(featuriser, rank_shard(stopping_parts(featurised), worker_group.rank, worker_group.size))
 
     def fit(name: str, parts: list[Part]) -> list[float]:
-        own = share(parts, gang.rank, gang.size)
-        if not all(gang.gather(bool(own))):
+        own = rank_shard(parts, worker_group.rank, worker_group.size)
+        if not all(worker_group.gather(bool(own))):
             raise InputError(
-                f"The network has {total_rows(parts)} rows, too few (or too few groups) for {gang.size} worker(s)."
+                f"The network has {total_rows(parts)} rows, too few (or too few groups) for {worker_group.size} "
+                f"worker(s)."
             )
         job = NetworkJob(
             name=name,
@@ -84,23 +93,25 @@ def _train(
             checkpoint=scratch(folder, f"{name}.pt"),
         )
         if start:
-            model, curve = resume_network(job, gang, *network_of(start, name), start.manifest["frozen"])
+            model, curve = resume_network(job, worker_group, *network_of(start, name), start.manifest["frozen"])
         else:
-            model, curve = fit_network(job, gang)
-        if gang.rank == 0:
+            model, curve = fit_network(job, worker_group)
+        if worker_group.rank == 0:
             write_network(folder, name, *model.export())
         return curve
 
-    return {"curves": {name: once(gang, scratch(folder, name), partial(fit, name, plans[name])) for name in plans}}
+    return {
+        "curves": {name: once(worker_group, scratch(folder, name), partial(fit, name, plans[name])) for name in plans}
+    }
 
 
 def train_network(run: Run, prepared: Stage, features: Stage, featurised: Stage, start: Stage | None = None) -> Stage:
     """`start` holds networks to carry on from, in this stage's own format."""
     pipeline, settings = run.pipeline, run.pipeline.network
 
-    def work(folder: str, report: Report) -> Manifest:
+    def work(folder: str, progress: Progress) -> Manifest:
         train = partial(_train, pipeline, prepared, features, featurised, start, folder)
-        return run.gang(train, settings.workers, report, torch=True, gpu=settings.gpu)
+        return run.worker_group(train, settings.workers, progress, torch=True, gpu=settings.gpu)
 
     return run.stage("network", [featurised, start, settings.model_dump(exclude={"workers", "gpu"})], work)
 

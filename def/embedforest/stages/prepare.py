@@ -16,20 +16,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedforest.datasets import copies
+from embedforest.datasets.canonical import canonical_rows
+from embedforest.datasets.clock import Clock, check_labels_arrived, clock_of
+from embedforest.datasets.digests import joined_digests, row_digests
+from embedforest.datasets.parts import write_part
+from embedforest.datasets.shuffle import Shuffle, Spill, Stream
+from embedforest.datasets.splitting import SPLITS, TEST, TRAIN, Groups, Splitter, choose_splits, groups_of
 from embedforest.errors import InputError
+from embedforest.features.folds import uniform
 from embedforest.features.rows import Inputs
-from embedforest.features.slots import uniform
-from embedforest.reporting.progress import Report, say
+from embedforest.runtime.progress import Progress, say
+from embedforest.runtime.run import Manifest, Run, Stage
 from embedforest.spec import Data, Pipeline
-from embedforest.stages import copies
-from embedforest.stages.canonical import canonical_rows
-from embedforest.stages.clock import Clock, check_labels_arrived, clock_of
-from embedforest.stages.digests import joined_digests, row_digests
-from embedforest.stages.parts import write_part
-from embedforest.stages.run import Manifest, Run, Stage
-from embedforest.stages.shuffle import Shuffle, Spill, Stream
-from embedforest.stages.splitting import SPLITS, TEST, TRAIN, Groups, Splitter, choose_splits, groups_of
-from embedforest.tables.sources import Piece, SourceFile, deal_pieces, naming, read_piece
+from embedforest.tables.sources import Piece, SourceFile, naming, partition_pieces, read_piece
 from embedforest.tasks.labels import MAX_CLASSES, class_target, encode_labels, regression_bounds
 from embedforest.tasks.target import Target
 
@@ -85,9 +85,9 @@ class _Reader:
             elif split == TRAIN:
                 label_range.extend(pc.min_max(table["label"]).as_py().values())
             table = table.append_column("split", pa.array(np.full(table.num_rows, split, np.int8)))
-            spills.append(self.shuffle.deal(f"read-{name}", table, 0, self.shuffle.shards))
+            spills.append(self.shuffle.partition(f"read-{name}", table, 0, self.shuffle.shards))
             patterns = copies.sample_patterns(table, self.pattern_rate)
-            pattern_spills.append(self.shuffle._replace(shards=1).deal(f"patterns-{name}", patterns, 0, 1))
+            pattern_spills.append(self.shuffle._replace(shards=1).partition(f"patterns-{name}", patterns, 0, 1))
 
         columns = self.inputs.columns + self.pattern_inputs.columns + self.pipeline.data.columns
         for piece in pieces:
@@ -105,7 +105,7 @@ class _Reader:
 
 
 def _tie_copies(shuffle: Shuffle, job: tuple[int, list[Stream]]) -> Spill:
-    return shuffle.deal(f"tied-{job[0]:05}.arrows", copies.tie_copies(shuffle.gather(job[1])), 0, shuffle.shards)
+    return shuffle.partition(f"tied-{job[0]:05}.arrows", copies.tie_copies(shuffle.gather(job[1])), 0, shuffle.shards)
 
 
 def _gather(shuffle: Shuffle, streams: list[Stream], columns: list[str] | None = None) -> pa.Table:
@@ -127,14 +127,14 @@ def _group_sums(shuffle: Shuffle, target: Target, streams: list[Stream]) -> tupl
 
 
 def _from_sample(
-    run: Run, shuffle: Shuffle, shards: Shards, target: Target, train_rows: int, report: Report
+    run: Run, shuffle: Shuffle, shards: Shards, target: Target, train_rows: int, progress: Progress
 ) -> tuple[Splitter, Target, float]:
     """Where to split, the target with its scale, and the mean weight, from as many shards as hold enough groups."""
     data, read = run.pipeline.data, partial(_group_sums, shuffle, target)
     found = [read(shards[0])]
     while len(found) < len(shards) and (known := sum((g.splits == TRAIN).sum() for g, _ in found)) < SAMPLE_GROUPS:
         more = shards[len(found) : math.ceil(len(found) * min(1.2 * SAMPLE_GROUPS / max(known, 1), 64))]
-        found += run.map("sample groups", read, more, [1] * len(more), report)
+        found += run.map("sample groups", read, more, [1] * len(more), progress)
     groups = Groups(*map(np.concatenate, zip(*(groups for groups, _ in found), strict=True)))
     sums = np.concatenate([sums for _, sums in found])
     if TRAIN not in groups.splits:
@@ -219,22 +219,24 @@ def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]], like: 
     """With `like`, the same files' rows are prepared in other columns, and land in the places that they have there."""
     pipeline, data = run.pipeline, run.pipeline.data
 
-    def work(folder: str, report: Report) -> Manifest:
+    def work(folder: str, progress: Progress) -> Manifest:
         shard_rows = shard_rows_of(data, len(inputs.columns))
-        dealt = [(SPLITS.index(split), job) for split in files for job in deal_pieces(files[split], shard_rows)]
-        sizes = [sum(piece.rows for piece in job) for _, job in dealt]
+        partitioned = [
+            (SPLITS.index(split), job) for split in files for job in partition_pieces(files[split], shard_rows)
+        ]
+        sizes = [sum(piece.rows for piece in job) for _, job in partitioned]
         shuffle = Shuffle(folder, max(-(-sum(sizes) // shard_rows), 1))
         clock = clock_of(pipeline, [file for found in files.values() for file in found])
         pattern_rate, each = copies.SAMPLE_ROWS / sum(sizes), sum(sizes) // shuffle.shards
         read = _Reader(pipeline, inputs, inputs_of(like) if like else inputs, clock, shuffle, shard_rows, pattern_rate)
-        jobs = [(number, *job) for number, job in enumerate(dealt)]
-        found = [_Read(*result) for result in run.resumable_map("read", read, jobs, sizes, report, folder)]
+        jobs = [(number, *job) for number, job in enumerate(partitioned)]
+        found = [_Read(*result) for result in run.resumable_map("read", read, jobs, sizes, progress, folder)]
         if not (spills := [spill for job in found for spill in job.spills]):
             raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
-        shards, target = shuffle.finish(run, "deal", spills, each, report), _unscaled_target(pipeline, found)
+        shards, target = shuffle.finish(run, "deal", spills, each, progress), _unscaled_target(pipeline, found)
 
         def for_each_shard(step: str, function: Any) -> list[Any]:
-            return run.resumable_map(step, function, list(enumerate(shards)), [each] * len(shards), report, folder)
+            return run.resumable_map(step, function, list(enumerate(shards)), [each] * len(shards), progress, folder)
 
         patterns = shuffle.gather([(name, 0, end) for job in found for name, (_, end) in job.pattern_spills])
         tied = (
@@ -244,9 +246,9 @@ def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]], like: 
         )
         if tied:
             spills = for_each_shard("find copies", partial(_tie_copies, shuffle))
-            shards = shuffle.finish(run, "deal copies", spills, each, report)
+            shards = shuffle.finish(run, "deal copies", spills, each, progress)
         train_rows = sum(file.rows for file in files["train"])
-        splitter, target, mean_weight = _from_sample(run, shuffle, shards, target, train_rows, report)
+        splitter, target, mean_weight = _from_sample(run, shuffle, shards, target, train_rows, progress)
         results = for_each_shard("shuffle", partial(_write_shard, data, inputs, shuffle, splitter, target, mean_weight))
         sums = {key: np.sum([r[key] for r in results], axis=0) for key in ("rows", "totals", "repeated", "crossing")}
         rows = dict(zip(SPLITS, sums["rows"].tolist(), strict=True))

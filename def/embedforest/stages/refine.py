@@ -3,17 +3,17 @@
 from functools import partial
 
 from embedforest import spec
+from embedforest.datasets.parts import parts_of, rank_shard, total_rows, weighted_labels_of
 from embedforest.errors import InputError
-from embedforest.forests.engines import PLAIN, STACK
-from embedforest.gang import Gang
-from embedforest.reporting.progress import Report
-from embedforest.serving.model import Model
-from embedforest.stages.candidates import FUZZY, HARDENED, Candidates, valid_sample
+from embedforest.forests.engines import EMBEDDED, TABULAR
+from embedforest.model.model import Model
+from embedforest.runtime.progress import Progress
+from embedforest.runtime.run import Manifest, Run, Stage, scratch
+from embedforest.runtime.worker_group import WorkerGroup
+from embedforest.selection.candidates import FUZZY, HARDENED, Candidates, valid_sample
+from embedforest.selection.scoring import first_rows, raw_scores, stack_bin_indices
+from embedforest.selection.trained import Assembler, Source, Trained, write_refined
 from embedforest.stages.network import example_readers
-from embedforest.stages.parts import parts_of, share, total_rows, truth_of
-from embedforest.stages.run import Manifest, Run, Stage, scratch
-from embedforest.stages.scoring import first_rows, raw_scores, stack_codes
-from embedforest.stages.trained import Assembler, Source, Trained, write_refined
 from embedforest.tasks.metrics import training_losses
 
 SCALE_ROWS = 20_000  # training rows from which the columns' scales are measured
@@ -23,13 +23,13 @@ def _phases(pipeline: spec.Pipeline, start: Model, terms: dict[Source, float]) -
     """The kinds of row that each phase trains on, and whether the embeddings learn from them.
 
     Embeddings have memorised their own rows, so they go on with the held-out ones. Before that, a model that rests
-    mainly on plain trees trains its forest on every row, as those trees were.
+    mainly on tabular trees trains its forest on every row, as those trees were.
     """
     if pipeline.forest.rows == "all" or start.embedding is None:
         return [(("fit", "held_out"), start.embedding is not None)]
     weights = {source.trees: weight for source, weight in terms.items()}
-    on_plain = weights.get(PLAIN, 0) > weights[STACK] and start.n_trees > 0
-    return [(("fit", "held_out"), False)] * on_plain + [(("held_out",), True)]
+    on_tabular = weights.get(TABULAR, 0) > weights[EMBEDDED] and start.n_trees > 0
+    return [(("fit", "held_out"), False)] * on_tabular + [(("held_out",), True)]
 
 
 def _train(
@@ -39,28 +39,31 @@ def _train(
     terms: dict[Source, float],
     bias: float,
     folder: str,
-    gang: Gang,
+    worker_group: WorkerGroup,
 ) -> Manifest:
-    from embedforest.network.fuzzy_model import code_counts
+    from embedforest.network.fuzzy_model import bin_frequencies
     from embedforest.network.refining import Phase, RefineJob, refine
 
     start, featurised = Assembler(trained, servable=False).model(terms, bias), trained.featurised
     kinds = [FUZZY, HARDENED] if pipeline.refine.harden else [FUZZY]
     if start.embedding is None and not len(start.forest.nodes.splits()[0]):
         return {"improved": dict.fromkeys(kinds, False), "curve": []}
-    valid = [part.read() for part in share(valid_sample(featurised, start.target), gang.rank, gang.size)]
+    valid = [
+        part.read() for part in rank_shard(valid_sample(featurised, start.target), worker_group.rank, worker_group.size)
+    ]
 
     def loss(model: Model) -> float:
-        sums = [training_losses(model.target, raw_scores([model], rows)[0], truth_of(rows)) for rows in valid]
-        total, weight = gang.sum(*(sum(float(each[k].sum()) for each in sums) for k in (0, 1)))
+        sums = [training_losses(model.target, raw_scores([model], rows)[0], weighted_labels_of(rows)) for rows in valid]
+        total, weight = worker_group.sum(*(sum(float(each[k].sum()) for each in sums) for k in (0, 1)))
         return float(total / max(weight, 1e-300))
 
     def phase(roles: tuple[str, ...], embeddings: bool) -> Phase:
         parts = parts_of(featurised, *roles)
-        own = share(parts, gang.rank, gang.size)
-        if not all(gang.gather(bool(own))):
+        own = rank_shard(parts, worker_group.rank, worker_group.size)
+        if not all(worker_group.gather(bool(own))):
             raise InputError(
-                f"The third step has {total_rows(parts)} rows, too few (or too few groups) for {gang.size} workers. "
+                f"The third step has {total_rows(parts)} rows, too few (or too few groups) for "
+                f"{worker_group.size} workers. "
                 "Lower network.workers."
             )
         return Phase(example_readers(start.featuriser, own), total_rows(parts), embeddings)
@@ -69,7 +72,7 @@ def _train(
         name=name,
         settings=pipeline.refine,
         start=start,
-        counts=code_counts(stack_codes(start, first_rows(featurised, "fit", SCALE_ROWS))),
+        counts=bin_frequencies(stack_bin_indices(start, first_rows(featurised, "fit", SCALE_ROWS))),
         phases=[phase(*plan) for plan in _phases(pipeline, start, terms)],
         loss=loss,
         mean_weight=trained.prepared.manifest["totals"][0] / total_rows(parts_of(featurised, "fit", "held_out")),
@@ -77,10 +80,10 @@ def _train(
         seed=pipeline.seed,
         checkpoint=scratch(folder, "refine.pt"),
     )
-    fuzzy, hardened, curve = refine(job, gang)
+    fuzzy, hardened, curve = refine(job, worker_group)
     models = {FUZZY: fuzzy, HARDENED: hardened}
     for kind, model in models.items():
-        if model is not None and gang.rank == 0:
+        if model is not None and worker_group.rank == 0:
             write_refined(folder, kind, model)
     return {"improved": {kind: models[kind] is not None for kind in kinds}, "curve": curve}
 
@@ -89,10 +92,10 @@ def refine_forests(run: Run, trained: Trained) -> dict[str, Stage]:
     """A stage for each engine that `refine` names."""
     pipeline, network = run.pipeline, run.pipeline.network
 
-    def work(engine: str, folder: str, report: Report) -> Manifest:
+    def work(engine: str, folder: str, progress: Progress) -> Manifest:
         (start,) = Candidates(pipeline, trained, servable=False).two_step(engine)
         train = partial(_train, pipeline, trained, f"refine_{engine}", start.terms, start.bias, folder)
-        return run.gang(train, network.workers, report, torch=True, gpu=network.gpu)
+        return run.worker_group(train, network.workers, progress, torch=True, gpu=network.gpu)
 
     settings = pipeline.refine.model_dump(exclude={"engine"})
     return {

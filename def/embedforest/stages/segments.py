@@ -1,4 +1,4 @@
-"""The largest segments' own trees: boosted from the global model's scores, on the plain columns of their own rows.
+"""The largest segments' own trees: boosted from the global model's scores, on the tabular columns of their own rows.
 
 They stop early on a fifth of those rows, which leaves the validation rows to weigh and judge the mix.
 """
@@ -12,16 +12,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest import storage
-from embedforest.features.slots import uniform
-from embedforest.forests.boosting import CodePart, CodeRows, ForestJob, fit_forest
-from embedforest.gang import Gang
-from embedforest.reporting.progress import Report
-from embedforest.serving.model import Model
-from embedforest.stages.candidates import Candidate, Candidates
-from embedforest.stages.parts import TRUTH, Part, matrix_of, parts_of, share, table_of, total_rows, truth_of
-from embedforest.stages.run import Manifest, Run, Stage, scratch
-from embedforest.stages.scoring import raw_scores
-from embedforest.stages.trained import Trained
+from embedforest.datasets.parts import (
+    LABEL_COLUMNS,
+    Part,
+    first_parts,
+    matrix_of,
+    parts_of,
+    table_of,
+    total_rows,
+    weighted_labels_of,
+)
+from embedforest.features.folds import uniform
+from embedforest.forests.boosting import BinnedPart, BinnedRows, ForestJob, fit_forest
+from embedforest.model.model import Model
+from embedforest.runtime.progress import Progress
+from embedforest.runtime.run import Manifest, Run, Stage, scratch
+from embedforest.runtime.worker_group import WorkerGroup
+from embedforest.selection.candidates import Candidate, Candidates
+from embedforest.selection.scoring import raw_scores
+from embedforest.selection.trained import Trained
 from embedforest.tables.columns import decoded
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
@@ -34,7 +43,7 @@ STOPPING_SHARE, ROUNDS, PATIENCE = 0.2, 500, 20
 
 def _largest(parts: list[Part], count: int) -> dict[str, int]:
     """Training rows by segment, estimated from a sample. A missing segment is nobody's."""
-    sample, sizes = share(parts, 0, 1, COUNTED_ROWS), Counter[str]()
+    sample, sizes = first_parts(parts, COUNTED_ROWS), Counter[str]()
     for part in sample:
         found = decoded(part.read(["segment"])["segment"]).value_counts()
         sizes.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
@@ -52,15 +61,15 @@ def _pick_rows(model: Model, shares: dict[str, float], folder: str, job: tuple[i
     if not kept.any():
         return None
     table = table.filter(kept)
-    columns = {name: table[name] for name in (*TRUTH, "codes")} | {"number": segment[kept]}
+    columns = {name: table[name] for name in (*LABEL_COLUMNS, "bin_indices")} | {"number": segment[kept]}
     url = scratch(folder, f"rows-{number:05}.parquet")
     storage.write_table(url, table_of(columns | {"offset": raw_scores([model], table)[0]}))
     return url
 
 
-def _code_rows(table: pa.Table) -> CodeRows:
-    codes = CodePart(table.num_rows, partial(matrix_of, table, "codes", np.uint8))
-    return CodeRows([codes], truth_of(table), matrix_of(table, "offset", np.float32))
+def _binned_rows(table: pa.Table) -> BinnedRows:
+    bin_indices = BinnedPart(table.num_rows, partial(matrix_of, table, "bin_indices", np.uint8))
+    return BinnedRows([bin_indices], weighted_labels_of(table), matrix_of(table, "offset", np.float32))
 
 
 def _boost(settings: dict[str, Any], target: Target, urls: list[str], folder: str, number: int) -> str | None:
@@ -69,8 +78,10 @@ def _boost(settings: dict[str, Any], target: Target, urls: list[str], folder: st
     stopping = uniform(table["group"].to_numpy(), 5) < STOPPING_SHARE
     if stopping.all() or not stopping.any():
         return None
-    train, valid = _code_rows(table.filter(~stopping)), _code_rows(table.filter(stopping))
-    forest, _ = fit_forest(ForestJob(name="segment", target=target, train=train, valid=valid, **settings), Gang())
+    train, valid = _binned_rows(table.filter(~stopping)), _binned_rows(table.filter(stopping))
+    forest, _ = fit_forest(
+        ForestJob(name="segment", target=target, train=train, valid=valid, **settings), WorkerGroup()
+    )
     if not forest.n_trees:
         return None
     storage.write_arrays(f"{folder}/own-{number:03}.npz", forest.to_arrays())
@@ -83,7 +94,7 @@ def train_segments(run: Run, trained: Trained) -> Stage | None:
     if not (pipeline.data.segment and pipeline.blends.enabled and pipeline.blends.segments):
         return None
 
-    def work(folder: str, report: Report) -> Manifest:
+    def work(folder: str, progress: Progress) -> Manifest:
         candidates, models = Candidates(pipeline, trained, servable=False), dict[str, Candidate[Model]]()
         for engine in trained.forests:
             (start,) = candidates.two_step(engine)
@@ -91,15 +102,15 @@ def train_segments(run: Run, trained: Trained) -> Stage | None:
         hard = [name for name, each in models.items() if isinstance(each.scorer.forest, Forest)]
         best = min(hard, key=lambda name: models[name].valid_loss)
         model, everything = models[best].scorer, parts_of(trained.featurised, "fit", "held_out")
-        sizes, parts = _largest(everything, pipeline.blends.segments), share(everything, 0, 1, READ_ROWS)
+        sizes, parts = _largest(everything, pipeline.blends.segments), first_parts(everything, READ_ROWS)
         if not sizes or not model.featuriser.n_columns:
             return {"global": best, "own": []}
         read = total_rows(parts) / total_rows(everything)
         pick = partial(_pick_rows, model, {name: MAX_ROWS / (rows * read) for name, rows in sizes.items()}, folder)
-        urls = run.map("pick segments' rows", pick, list(enumerate(parts)), [part.rows for part in parts], report)
+        urls = run.map("pick segments' rows", pick, list(enumerate(parts)), [part.rows for part in parts], progress)
         settings = {
             "engine": next((engine for engine in forest.engine if engine != "random"), "lightgbm"),
-            "levels": model.featuriser.levels,
+            "bin_counts": model.featuriser.bin_counts,
             "params": {},
             "rounds": ROUNDS,
             "patience": PATIENCE,
@@ -107,7 +118,7 @@ def train_segments(run: Run, trained: Trained) -> Stage | None:
             "has_fields": bool(model.featuriser.inputs.fields),
         }
         boost = partial(_boost, settings, model.target, list(filter(None, urls)), folder)
-        files = run.map("boost segments", boost, range(len(sizes)), list(sizes.values()), report)
+        files = run.map("boost segments", boost, range(len(sizes)), list(sizes.values()), progress)
         own = zip(sizes, files, strict=True)
         return {
             "global": best,

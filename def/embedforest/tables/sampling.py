@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from embedforest.errors import InputError
 from embedforest.tables.columns import as_strings, decoded, is_list, is_string
 from embedforest.tables.listing import partition_values
-from embedforest.tables.sources import Piece, SourceFile, deal_pieces, read_piece
+from embedforest.tables.sources import Piece, SourceFile, partition_pieces, read_piece
 from embedforest.tables.spellings import parse_numbers
 
 SAMPLE_JOBS, SAMPLE_ROWS, SAMPLE_VALUES = 8, 48_000, 1 << 24
@@ -32,7 +32,7 @@ def spread_sample(files: Sequence[SourceFile], columns: Sequence[str] | None = N
     """
     width = max(len(columns or file.schema) for file in files) or 1
     wanted, scanned = min(SAMPLE_ROWS, SAMPLE_VALUES // width), max(SCANNED_VALUES // max(width, 16), 1)
-    jobs, rng = deal_pieces(files, max(wanted // SAMPLE_JOBS, 1), workers=1), np.random.default_rng(0)
+    jobs, rng = partition_pieces(files, max(wanted // SAMPLE_JOBS, 1), workers=1), np.random.default_rng(0)
     if len(jobs) > SAMPLE_JOBS and sum(file.rows for file in files) > wanted:
         jobs = [jobs[number] for number in np.linspace(0, len(jobs) - 1, SAMPLE_JOBS).astype(int)]
     kept = wanted / max(sum(min(sum(piece.rows for piece in job), scanned) for job in jobs), 1)

@@ -1,4 +1,4 @@
-"""Describing users' files from their metadata, dealing them out as jobs, and streaming their rows."""
+"""Describing users' files from their metadata, partitioning them out as jobs, and streaming their rows."""
 
 import errno
 import lzma
@@ -157,7 +157,7 @@ def _stretches(file: SourceFile, rows: int, longest: float) -> Iterator[Piece]:
             yield Piece(file, a, b, b - a)
 
 
-def deal_pieces(files: Sequence[SourceFile], rows: int, workers: int = 8) -> list[list[Piece]]:
+def partition_pieces(files: Sequence[SourceFile], rows: int, workers: int = 8) -> list[list[Piece]]:
     """All rows, in order, as jobs of about `rows` rows: a large file is cut up and small ones are joined.
 
     Reading from the middle of a Parquet row group means decoding it from its start. So a group is cut only as finely

@@ -13,15 +13,15 @@ CALIBRATION_BINS = 10
 RESAMPLES, MAX_BLOCKS = 1_000, 2_000
 
 
-class Truth(NamedTuple):
+class WeightedLabels(NamedTuple):
     """Encoded labels, with each group's rows next to each other. Without a group column each row is a group."""
 
     labels: np.ndarray
     weights: np.ndarray
     groups: np.ndarray
 
-    def take(self, which: np.ndarray | slice) -> "Truth":
-        return Truth(*(column[which] for column in self))
+    def take(self, which: np.ndarray | slice) -> "WeightedLabels":
+        return WeightedLabels(*(column[which] for column in self))
 
 
 def entropy(rate: Any) -> Any:
@@ -29,11 +29,11 @@ def entropy(rate: Any) -> Any:
     return -rate * np.log(rate) - (1 - rate) * np.log1p(-rate)
 
 
-def ndcg(target: Target, raw: np.ndarray, truth: Truth, depth: int) -> np.ndarray:
+def ndcg(target: Target, raw: np.ndarray, labelled: WeightedLabels, depth: int) -> np.ndarray:
     """Each group's NDCG with gain 2^grade - 1; 1 for a group with nothing relevant. Tied scores share their gain."""
     group, gains, scores = (
-        group_numbers(truth.groups),
-        np.exp2(np.rint(truth.labels * target.scale + target.centre)) - 1,
+        group_numbers(labelled.groups),
+        np.exp2(np.rint(labelled.labels * target.scale + target.centre)) - 1,
         raw[:, 0],
     )
     position = np.arange(len(group)) - np.searchsorted(group, group)
@@ -45,29 +45,29 @@ def ndcg(target: Target, raw: np.ndarray, truth: Truth, depth: int) -> np.ndarra
     return np.divide(np.bincount(group, found * discounts), ideal, out=np.ones_like(ideal), where=ideal > 0)
 
 
-def training_losses(target: Target, raw: np.ndarray, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
+def training_losses(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> tuple[np.ndarray, np.ndarray]:
     """Each group's weighted training loss and its weight. Early stopping and blending minimise this."""
-    group = group_numbers(truth.groups)
-    losses = target.row_losses(raw, truth.labels, truth.groups) * target.scale**2
-    return np.bincount(group, losses * truth.weights), np.bincount(group, truth.weights)
+    group = group_numbers(labelled.groups)
+    losses = target.row_losses(raw, labelled.labels, labelled.groups) * target.scale**2
+    return np.bincount(group, losses * labelled.weights), np.bincount(group, labelled.weights)
 
 
-def group_losses(target: Target, raw: np.ndarray, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
+def group_losses(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> tuple[np.ndarray, np.ndarray]:
     """The same for the reported loss, which is that of the served predictions. For ranking it is 1 - NDCG."""
     if target.task != "ranking":
-        return training_losses(target, target.bounded(raw), truth)
-    group = group_numbers(truth.groups)
-    weights = np.bincount(group, truth.weights) / np.bincount(group)
-    return (1 - ndcg(target, raw, truth, NDCG_DEPTH)) * weights, weights
+        return training_losses(target, target.bounded(raw), labelled)
+    group = group_numbers(labelled.groups)
+    weights = np.bincount(group, labelled.weights) / np.bincount(group)
+    return (1 - ndcg(target, raw, labelled, NDCG_DEPTH)) * weights, weights
 
 
-def loss(target: Target, raw: np.ndarray, truth: Truth) -> float:
-    losses, weights = group_losses(target, raw, truth)
+def loss(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> float:
+    losses, weights = group_losses(target, raw, labelled)
     return float(losses.sum() / max(weights.sum(), 1e-300))
 
 
 def block_sums(losses: np.ndarray) -> np.ndarray:
-    """`group_losses` dealt into at most `MAX_BLOCKS` sums, which is all that `relative_loss` needs of them."""
+    """`group_losses` partitioned into at most `MAX_BLOCKS` sums, which is all that `relative_loss` needs of them."""
     return np.bincount(np.arange(len(losses)) % MAX_BLOCKS, losses)
 
 
@@ -79,28 +79,30 @@ def relative_loss(losses: np.ndarray, baseline: np.ndarray) -> tuple[float, list
     return float(100 * (sums[0].sum() / sums[1].sum())), interval.tolist()
 
 
-def task_metrics(target: Target, raw: np.ndarray, truth: Truth) -> dict[str, float]:
+def task_metrics(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> dict[str, float]:
     """The task's usual metrics. Those that the rows leave undefined, such as AUC with one class, are left out."""
     from sklearn import metrics  # it takes a second to import, and no worker needs it
 
-    predictions, weights = target.predictions(raw), truth.weights.astype(np.float64)
+    predictions, weights = target.predictions(raw), labelled.weights.astype(np.float64)
     if not weights.any():
         return {}
     if target.task == "binary":
-        return _binary_metrics(predictions, truth.labels, weights, loss(target, raw, truth))
+        return _binary_metrics(predictions, labelled.labels, weights, loss(target, raw, labelled))
     if target.task == "multiclass":
-        classes, chosen = truth.labels.astype(int), predictions.argmax(axis=1)
+        classes, chosen = labelled.labels.astype(int), predictions.argmax(axis=1)
         f1 = metrics.f1_score(classes, chosen, average="macro", sample_weight=weights, zero_division=0)
         return {"accuracy": float(np.average(classes == chosen, weights=weights)), "macro_f1": float(f1)}
     if target.task == "ranking":
-        group_weights = group_losses(target, raw, truth)[1]
+        group_weights = group_losses(target, raw, labelled)[1]
         depths = (1, 5, NDCG_DEPTH)
-        return {f"ndcg_at_{k}": float(np.average(ndcg(target, raw, truth, k), weights=group_weights)) for k in depths}
+        return {
+            f"ndcg_at_{k}": float(np.average(ndcg(target, raw, labelled, k), weights=group_weights)) for k in depths
+        }
     raw = target.bounded(raw)
-    errors = (raw[:, 0] - truth.labels) * target.scale
-    found = {"rmse": loss(target, raw, truth) ** 0.5, "mae": float(np.average(np.abs(errors), weights=weights))}
+    errors = (raw[:, 0] - labelled.labels) * target.scale
+    found = {"rmse": loss(target, raw, labelled) ** 0.5, "mae": float(np.average(np.abs(errors), weights=weights))}
     if len(raw) > 1:
-        found["r2"] = float(metrics.r2_score(truth.labels, raw[:, 0], sample_weight=weights))
+        found["r2"] = float(metrics.r2_score(labelled.labels, raw[:, 0], sample_weight=weights))
     return found
 
 

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from embedforest.errors import InputError
 from embedforest.tables.names import match_columns
 from embedforest.trees.lightgbm_text import lightgbm_names, read_lightgbm
-from embedforest.trees.native import Scorer
+from embedforest.trees.native import Kernel
 from embedforest.trees.nodes import Nodes
 from embedforest.trees.sweep import pack_sweep, rows_worth_sweeping
 from embedforest.trees.walk import pack_walk
 from embedforest.trees.xgboost_json import read_xgboost, xgboost_names
 
-_CODE, _SINGLE, _DOUBLE = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
+_BINNED, _SINGLE, _DOUBLE = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
 _MIN_THREAD_ROWS = 256
 _NAMES = "column_names"  # among the arrays, as the bytes of a JSON list
 
@@ -38,8 +38,8 @@ class Forest:
         self.n_columns = nodes.n_columns
         self.n_outputs = len(nodes.base)
         self._sweep_from = rows_worth_sweeping(nodes)
-        self._walks: dict[np.dtype, Scorer] = {}
-        self._sweeps: dict[np.dtype, Scorer] = {}
+        self._walks: dict[np.dtype, Kernel] = {}
+        self._sweeps: dict[np.dtype, Kernel] = {}
 
     @classmethod
     def from_lightgbm(cls, booster: Any) -> "Forest":
@@ -108,25 +108,25 @@ class Forest:
         scores = self._score(rows, threads)
         return scores.ravel() if self.n_outputs == 1 else scores
 
-    def predict_codes(self, codes: np.ndarray) -> np.ndarray:
+    def predict_binned(self, bin_indices: np.ndarray) -> np.ndarray:
         """Raw scores, shape (rows, outputs), of a uint8 matrix in which 255 is missing and the rest are values."""
-        if codes.dtype != _CODE:
-            raise InputError(f"codes should be uint8, but is {codes.dtype}. Use predict for other numbers.")
-        return self._score(np.ascontiguousarray(codes), 1)
+        if bin_indices.dtype != _BINNED:
+            raise InputError(f"bin indices should be uint8, but is {bin_indices.dtype}. Use predict for other numbers.")
+        return self._score(np.ascontiguousarray(bin_indices), 1)
 
     def _score(self, rows: np.ndarray, threads: int) -> np.ndarray:
         shape = rows.shape
         if len(shape) != 2 or shape[1] != self.n_columns:
             raise InputError(f"The forest scores a matrix of shape (rows, {self.n_columns}), but got shape {shape}.")
-        scorers, pack = (self._walks, pack_walk) if shape[0] < self._sweep_from else (self._sweeps, pack_sweep)
-        scorer = scorers.get(rows.dtype)
-        if scorer is None:  # two threads may both pack it, which is harmless
-            scorer = scorers[rows.dtype] = pack(self.nodes, rows.dtype)
+        kernels, pack = (self._walks, pack_walk) if shape[0] < self._sweep_from else (self._sweeps, pack_sweep)
+        score = kernels.get(rows.dtype)
+        if score is None:  # two threads may both pack it, which is harmless
+            score = kernels[rows.dtype] = pack(self.nodes, rows.dtype)
         scores = np.empty((shape[0], self.n_outputs))
         if threads == 1:
-            scorer(rows, scores)
+            score(rows, scores)
         else:
-            _share(scorer, rows, scores, threads)
+            _share(score, rows, scores, threads)
         return scores
 
     def __reduce__(self) -> tuple[type, tuple[Nodes, list[str]]]:
@@ -150,14 +150,14 @@ def _in_order(table: Any, names: list[str]) -> Any:
     return table.select(chosen) if is_arrow else table[chosen]
 
 
-def _share(scorer: Scorer, rows: np.ndarray, scores: np.ndarray, threads: int) -> None:
+def _share(score: Kernel, rows: np.ndarray, scores: np.ndarray, threads: int) -> None:
     """Give each thread, this one included, an equal share of the rows."""
     if threads < 1:
         raise InputError(f"threads should be 1 or more, but is {threads}.")
     threads = max(1, min(threads, len(rows) // _MIN_THREAD_ROWS))
     own, *others = zip(np.array_split(rows, threads), np.array_split(scores, threads), strict=True)
     with ThreadPoolExecutor(threads) as pool:
-        pending = [pool.submit(scorer, *share) for share in others]
-        scorer(*own)
+        pending = [pool.submit(score, *share) for share in others]
+        score(*own)
         for future in pending:
             future.result()

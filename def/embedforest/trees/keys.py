@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 
 from embedforest.jit import intrinsic
-from embedforest.trees.nodes import MISSING_CODE, MISSING_RIGHT, ZERO, ZERO_IS_MISSING
+from embedforest.trees.nodes import MISSING_BIN, MISSING_RIGHT, ZERO, ZERO_IS_MISSING
 
 
 def round_down(threshold: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -25,10 +25,10 @@ def round_down(threshold: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def threshold_keys(threshold: np.ndarray, rule: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """Each split's threshold as a key, and whether its children must swap places.
 
-    No byte is below every key, so a split that sends every code right becomes one that sends them all left.
+    No byte is below every key, so a split that sends every bin right becomes one that sends them all left.
     """
     if dtype == np.uint8:
-        key = np.floor(np.clip(threshold, -1, MISSING_CODE - 1)).astype(np.int16) + (rule & MISSING_RIGHT == 0)
+        key = np.floor(np.clip(threshold, -1, MISSING_BIN - 1)).astype(np.int16) + (rule & MISSING_RIGHT == 0)
         return key.astype(np.uint8), key < 0
     bits = np.abs(round_down(threshold, dtype)).view(f"u{dtype.itemsize}")
     middle = bits.dtype.type(1 << 8 * dtype.itemsize - 1)
@@ -48,8 +48,8 @@ def key_of(_: Any, value: Any, rule: Any) -> Any:
         )
         if value == types.uint8:
             missing = builder.and_(zero_is_missing, builder.icmp_unsigned("==", number, word(0)))
-            code = builder.select(missing, word(MISSING_CODE), number)
-            return builder.add(code, builder.zext(builder.not_(right), word))
+            bin_index = builder.select(missing, word(MISSING_BIN), number)
+            return builder.add(bin_index, builder.zext(builder.not_(right), word))
 
         infinity, zero = map(word, np.array([np.inf, ZERO], value.name).view(f"u{word.width // 8}").tolist())
         bits, middle = builder.bitcast(number, word), word(1 << word.width - 1)

@@ -7,7 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 
-Scorer = Callable[[np.ndarray, np.ndarray], None]  # fills its second argument with the scores of its first
+Kernel = Callable[[np.ndarray, np.ndarray], None]  # fills its second argument with the scores of its first
 
 # For a kernel's parts, which allocate nothing and which Python never calls: no reference counting and no wrappers.
 part: Any = numba.njit(  # type: ignore[call-overload]
@@ -15,7 +15,7 @@ part: Any = numba.njit(  # type: ignore[call-overload]
 )
 
 
-def bind(kernel: Any, dtype: np.dtype, *packed: Any) -> Scorer:
+def bind(kernel: Any, dtype: np.dtype, *packed: Any) -> Kernel:
     """Compile `kernel(*packed, rows, scores)` for rows of one type, or load it from the disk cache.
 
     The result checks no types: rows must be a C-contiguous matrix of `dtype`. In return one compiled copy serves

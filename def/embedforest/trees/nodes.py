@@ -12,7 +12,7 @@ MISSING_RIGHT = 1  # missing values go to the right child, not the left
 ZERO_IS_MISSING = 2  # so do values within ZERO of 0
 N_RULES = 4
 ZERO = float(np.float32(1e-35))  # what LightGBM counts as zero
-MISSING_CODE = 255
+MISSING_BIN = 255
 MAX_COLUMNS = 2**28
 
 PER_NODE = {

@@ -14,7 +14,7 @@ import numpy as np
 
 from embedforest.jit import LINE_BYTES, kernel
 from embedforest.trees.leaves import fixed_point
-from embedforest.trees.native import Scorer, bind
+from embedforest.trees.native import Kernel, bind
 from embedforest.trees.nodes import Nodes
 from embedforest.trees.tiles import STRIP_BYTES, fill_tile, plan_tile
 from embedforest.trees.vectors import BIAS, GROUP, LANES, STRIDE, add_leaves, sweep_block, sweep_lanes
@@ -31,7 +31,7 @@ def rows_worth_sweeping(nodes: Nodes) -> float:
     return max(2, float(0.7 * n_splits.sum() + 10 * nodes.n_columns) / (1.7 * nodes.mean_steps()))
 
 
-def pack_sweep(nodes: Nodes, dtype: np.dtype) -> Scorer:
+def pack_sweep(nodes: Nodes, dtype: np.dtype) -> Kernel:
     leaves, tiling = fixed_point(nodes), plan_tile(nodes, dtype)
     member, first_step, first_group = _group_trees(nodes)
     splits, tree = nodes.splits()

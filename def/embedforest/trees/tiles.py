@@ -36,7 +36,7 @@ MAX_COUNTED = 48  # up to this many cuts, all are pivots
 
 class Tiling(NamedTuple):
     slots: np.ndarray  # in column order: column, missing rule and, for floats, where its pivots, windows and end are
-    cuts: np.ndarray | None  # None for byte codes
+    cuts: np.ndarray | None  # None for bin indices
     slot: np.ndarray  # for each split: the slot it reads
     cut: np.ndarray  # and the highest byte that goes left
     swapped: np.ndarray  # and whether its children change places

@@ -1,7 +1,7 @@
 """The walk: follow each row down each tree. Its cost follows depth, so it suits few rows and big trees.
 
-Layout. A node holds its threshold as a key, the jump to its left child and the place of its key among a row's keys:
-4 bytes for byte codes and 8 for float32, more where a jump or a place needs it. Siblings are adjacent, and the likelier
+Layout. A node holds its threshold as a key, the jump to its left child and the place of its key among a row's keys: 4
+bytes for bin indices and 8 for float32, more where a jump or a place needs it. Siblings are adjacent, and the likelier
 one's children come next, so a common path crosses few cache lines. A leaf jumps to itself. A row's keys are its
 columns, once for each missing rule in the forest.
 
@@ -17,7 +17,7 @@ from numba import uint64
 from embedforest.jit import LINE_BYTES, kernel, prefetch
 from embedforest.trees.keys import key_of, threshold_keys
 from embedforest.trees.leaves import fixed_point
-from embedforest.trees.native import Scorer, bind
+from embedforest.trees.native import Kernel, bind
 from embedforest.trees.nodes import N_RULES, Nodes
 
 CURSORS = 128  # few enough that the nodes they prefetch stay in L1
@@ -25,7 +25,7 @@ LATER_STEPS = 3  # between looks for finished cursors
 BLOCK_BYTES = 64 << 10  # of keys: they stay in cache while the trees stream past
 
 
-def pack_walk(nodes: Nodes, dtype: np.dtype) -> Scorer:
+def pack_walk(nodes: Nodes, dtype: np.dtype) -> Kernel:
     leaves = fixed_point(nodes)
     splits, tree = nodes.splits()
     missing = nodes.missing[splits]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
-from embedforest.tasks.metrics import Truth
+from embedforest.tasks.metrics import WeightedLabels
 from embedforest.tasks.target import Target
 
 # Deviations of the priors, which hold a fit on a handful of rows near the offset alone.
-SLOPE_SPREAD, OFFSET_SPREAD, BIAS_SPREAD = 10.0, 1.0, 1.0
+SLOPE_PRIOR_STD, OFFSET_PRIOR_STD, BIAS_PRIOR_STD = 10.0, 1.0, 1.0
 
 
 class Calibration(NamedTuple):
@@ -21,22 +21,22 @@ class Calibration(NamedTuple):
         return self.slope * means + self.offset_weight * offset + self.bias
 
 
-def calibrate(target: Target, means: np.ndarray, offset: np.ndarray, truth: Truth) -> Calibration:
+def calibrate(target: Target, means: np.ndarray, offset: np.ndarray, labelled: WeightedLabels) -> Calibration:
     """Platt scaling with two inputs, each (rows, outputs), under the task's training loss."""
-    n_outputs, total = target.n_outputs, truth.weights.sum(dtype=np.float64)
+    n_outputs, total = target.n_outputs, labelled.weights.sum(dtype=np.float64)
     if not total:
         return Calibration(0.0, 1.0, np.zeros(n_outputs))
     inputs = np.array([means, offset], np.float64)
     centres = inputs.mean(axis=1)
     inputs -= centres[:, None]
-    weights = truth.weights / total
+    weights = labelled.weights / total
     start = np.array([0.0, 1.0, *centres[1]])
-    precision = np.array([SLOPE_SPREAD, OFFSET_SPREAD, *[BIAS_SPREAD] * n_outputs]) ** -2 / len(weights)
+    precision = np.array([SLOPE_PRIOR_STD, OFFSET_PRIOR_STD, *[BIAS_PRIOR_STD] * n_outputs]) ** -2 / len(weights)
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         raw = np.tensordot(point[:2], inputs, 1) + point[2:]
-        errors = target.row_gradients(raw, truth.labels, truth.groups, weights)
-        loss, pull = weights @ target.row_losses(raw, truth.labels, truth.groups), precision * (point - start)
+        errors = target.row_gradients(raw, labelled.labels, labelled.groups, weights)
+        loss, pull = weights @ target.row_losses(raw, labelled.labels, labelled.groups), precision * (point - start)
         gradient = np.concatenate([np.tensordot(inputs, errors, 2), errors.sum(axis=0)])
         return float(loss + pull @ (point - start) / 2), gradient + pull
 

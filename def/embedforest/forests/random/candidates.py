@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from embedforest import spec
+from embedforest.features.folds import uniform
 from embedforest.features.quantising import MISSING
-from embedforest.features.slots import uniform
 from embedforest.features.text import mix
-from embedforest.gang import Gang
+from embedforest.runtime.worker_group import WorkerGroup
 
 CUTS = 32  # that a node tries in a column
-GRIDS = 8  # a column's candidates are dealt into this many interleaved sets of cuts
+GRIDS = 8  # a column's candidates are partitioned into this many interleaved sets of cuts
 MISSING_BIN = CUTS + 1
-EVERY_CODE = MISSING - 1  # the cut that leaves only missing values on the right
+EVERY_BIN = MISSING - 1  # the cut that leaves only missing values on the right
 MIN_SAMPLE_ROWS = 1_000
 _BLOCK_ROWS = 1_024
 
@@ -26,7 +26,7 @@ class Candidates(NamedTuple):
     """Grid g belongs to column g // GRIDS."""
 
     cuts: np.ndarray  # uint8 (grids, CUTS + 1): the highest code of each bin
-    bins: np.ndarray  # uint8 (grids, 256): each code's bin
+    bins: np.ndarray  # uint8 (grids, 256): each bin's bin
     usable: np.ndarray  # the columns that aren't constant
     branches: np.ndarray  # bool (columns): whether missing values get the third branch
     medians: np.ndarray  # the code that stands in for a missing value in the other columns
@@ -42,25 +42,29 @@ class Candidates(NamedTuple):
 
 
 def find_candidates(
-    codes: np.ndarray, row_keys: np.ndarray, n_rows: int, settings: spec.RandomForest, gang: Gang
+    bin_indices: np.ndarray, row_keys: np.ndarray, n_rows: int, settings: spec.RandomForest, worker_group: WorkerGroup
 ) -> Candidates:
-    """A column's candidates are the codes that the sample holds. `n_rows` counts every worker's rows."""
-    n_columns = codes.shape[1]
+    """A column's candidates are the bin indices that the sample holds. `n_rows` counts every worker's rows."""
+    n_columns = bin_indices.shape[1]
     sampled = np.flatnonzero(uniform(row_keys, 0) < max(settings.sample, MIN_SAMPLE_ROWS / n_rows))
     counts, firsts = np.zeros(n_columns * 256, np.int64), np.arange(n_columns) * 256
     for at in range(0, len(sampled), _BLOCK_ROWS):
-        counts += np.bincount((codes[sampled[at : at + _BLOCK_ROWS]] + firsts).ravel(), minlength=len(counts))
-    own = counts.reshape(-1, 256)[:, :MISSING], codes.min(axis=0, initial=MISSING), codes.max(axis=0, initial=0)
-    every_count, every_low, every_high = zip(*gang.gather(own), strict=True)
+        counts += np.bincount((bin_indices[sampled[at : at + _BLOCK_ROWS]] + firsts).ravel(), minlength=len(counts))
+    own = (
+        counts.reshape(-1, 256)[:, :MISSING],
+        bin_indices.min(axis=0, initial=MISSING),
+        bin_indices.max(axis=0, initial=0),
+    )
+    every_count, every_low, every_high = zip(*worker_group.gather(own), strict=True)
     seen, low, high = np.sum(every_count, axis=0), np.min(every_low, axis=0), np.max(every_high, axis=0)
 
     branches = (high == MISSING) & settings.missing_branch
     medians = (2 * seen.cumsum(axis=1) >= seen.sum(axis=1, keepdims=True)).argmax(axis=1)
-    cuts = np.full((n_columns, GRIDS, CUTS + 1), EVERY_CODE, np.uint8)
+    cuts = np.full((n_columns, GRIDS, CUTS + 1), EVERY_BIN, np.uint8)
     bins = np.empty((n_columns, GRIDS, 256), np.uint8)
     for column in range(n_columns):
-        # The lowest and highest codes set apart rare values, such as a flag's, that the sample lacks.
-        found = np.union1d(np.flatnonzero(seen[column]), np.clip([low[column], int(high[column]) - 1], 0, EVERY_CODE))
+        # The lowest and highest bin indices set apart rare values, such as a flag's, that the sample lacks.
+        found = np.union1d(np.flatnonzero(seen[column]), np.clip([low[column], int(high[column]) - 1], 0, EVERY_BIN))
         step = math.ceil(len(found) / CUTS)
         for grid in range(GRIDS):
             spaced = found[grid % step :: step]

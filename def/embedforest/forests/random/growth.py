@@ -1,7 +1,7 @@
-"""Growing a few trees together, level by level, over rows that are sharded across a gang.
+"""Growing a few trees together, level by level, over rows that are sharded across a worker group.
 
-One pass over a worker's rows learns all the open nodes of a level. It takes them a batch at a time and the gang adds up
-each batch's histograms, so the memory for them is the same at any depth. Every worker chooses the same splits.
+One pass over a worker's rows learns all the open nodes of a level. It takes them a batch at a time and the worker group
+adds up each batch's histograms, so the memory for them is the same at any depth. Every worker chooses the same splits.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedforest import spec
-from embedforest.features.slots import uniform
+from embedforest.features.folds import uniform
 from embedforest.features.text import mix
 from embedforest.forests.random.candidates import Candidates
 from embedforest.forests.random.splits import (
@@ -26,9 +26,9 @@ from embedforest.forests.random.splits import (
     count_rows,
     part_rows,
 )
-from embedforest.gang import Gang
+from embedforest.runtime.worker_group import WorkerGroup
 
-HISTOGRAM_BYTES = 32 << 20  # of one batch, over the whole gang
+HISTOGRAM_BYTES = 32 << 20  # of one batch, over the whole worker group
 DRAWS = 4  # a node becomes a leaf when so many draws of columns have found no split
 LEAF_DIVISOR = 8_000  # the default leaf size is the rows over this, which keeps a tree near 16,000 leaves at most
 MIN_LEAF_SIZE = 4
@@ -39,7 +39,7 @@ def leaf_size_of(settings: spec.RandomForest, n_rows: int) -> int:
     return settings.leaf_size or max(MIN_LEAF_SIZE, n_rows // LEAF_DIVISOR)
 
 
-class Splits(NamedTuple):
+class NodeSplits(NamedTuple):
     """Of T trees, the roots are nodes 0 to T - 1, and split s makes the three nodes from T + 3s on."""
 
     node: np.ndarray
@@ -56,7 +56,7 @@ class _Open(NamedTuple):
     depth: np.ndarray
     draws: np.ndarray
     span: np.ndarray  # (nodes, 2): its range of this worker's `order`
-    tally: np.ndarray  # (nodes, STATS), over the gang
+    tally: np.ndarray  # (nodes, STATS), over the worker group
 
     def take(self, which: np.ndarray | slice) -> "_Open":
         return _Open(*(array[which] for array in self))
@@ -64,27 +64,27 @@ class _Open(NamedTuple):
 
 @dataclass(frozen=True)
 class Grower:
-    codes: np.ndarray  # uint8 (this worker's rows, columns)
+    bin_indices: np.ndarray  # uint8 (this worker's rows, columns)
     row_keys: np.ndarray  # uint64: a hash of each row's place among all workers' rows
     n_rows: int  # of all workers
     candidates: Candidates
     settings: spec.RandomForest
     gini: bool  # the outcomes are rates
-    gang: Gang
+    worker_group: WorkerGroup
     pool: ThreadPoolExecutor
 
-    def grow(self, outcomes: np.ndarray, tree_keys: np.ndarray) -> tuple[np.ndarray, Splits]:
+    def grow(self, outcomes: np.ndarray, tree_keys: np.ndarray) -> tuple[np.ndarray, NodeSplits]:
         """The roots' tallies and every split. `outcomes` is float32 (rows, 2): a weight and a weighted outcome."""
         share, weighs = self.settings.row_share, outcomes[:, 0] > 0
         bags = [np.flatnonzero((uniform(self.row_keys, key) < share) & weighs).astype(np.uint32) for key in tree_keys]
         own = [[len(bag), *outcomes[bag].sum(axis=0, dtype=np.float64)] for bag in bags]
-        roots, ends = np.sum(self.gang.gather(own), axis=0), np.cumsum([0, *map(len, bags)])
+        roots, ends = np.sum(self.worker_group.gather(own), axis=0), np.cumsum([0, *map(len, bags)])
         order, zeros = np.concatenate(bags), np.zeros(len(bags), np.int64)
         del bags
         level = _Open(np.arange(len(zeros)), tree_keys, zeros, zeros, np.column_stack([ends[:-1], ends[1:]]), roots)
-        found, n_nodes = [Splits(zeros[:0], zeros[:0], zeros[:0], np.empty((0, BRANCHES, STATS)))], len(zeros)
+        found, n_nodes = [NodeSplits(zeros[:0], zeros[:0], zeros[:0], np.empty((0, BRANCHES, STATS)))], len(zeros)
         while len((level := level.take(self._may_split(level))).node):
-            batch = max(1, HISTOGRAM_BYTES // (self.gang.size * self.candidates.n_drawn * BINS * STATS * 4))
+            batch = max(1, HISTOGRAM_BYTES // (self.worker_group.size * self.candidates.n_drawn * BINS * STATS * 4))
             following: list[_Open] = []
             for at in range(0, len(level.node), batch):
                 splits, *opened = self._split(outcomes, order, level.take(slice(at, at + batch)), n_nodes)
@@ -92,7 +92,7 @@ class Grower:
                 following += opened  # type: ignore[arg-type]
                 n_nodes += BRANCHES * len(splits.node)
             level = _Open(*map(np.concatenate, zip(*following, strict=True)))
-        return roots, Splits(*map(np.concatenate, zip(*found, strict=True)))
+        return roots, NodeSplits(*map(np.concatenate, zip(*found, strict=True)))
 
     def _may_split(self, level: _Open) -> np.ndarray:
         settings, (count, weight, total) = self.settings, level.tally.T[[COUNT, WEIGHT, SUM]]
@@ -103,25 +103,27 @@ class Grower:
 
     def _split(
         self, outcomes: np.ndarray, order: np.ndarray, nodes: _Open, n_nodes: int
-    ) -> tuple[Splits, _Open, _Open]:
+    ) -> tuple[NodeSplits, _Open, _Open]:
         """A batch's splits, their children, and the nodes that must draw again."""
         grids, size = self.candidates.draw(nodes.key), len(nodes.node)
-        shared = self.codes, outcomes, order, self.candidates.bins
+        shared = self.bin_indices, outcomes, order, self.candidates.bins
         histograms = np.empty((*grids.shape, BINS, STATS), np.float32)
         self._threaded(nodes.tally[:, COUNT], lambda s: count_rows(*shared, nodes.span[s], grids[s], histograms[s]))
-        if self.gang.size > 1:
-            histograms = self.gang.add(histograms)
+        if self.worker_group.size > 1:
+            histograms = self.worker_group.add(histograms)
         chosen, children = np.empty((size, 2), np.int64), np.zeros((size, BRANCHES, STATS))
         min_leaf = self.settings.min_leaf
         self._threaded(np.ones(size), lambda s: choose_splits(histograms[s], min_leaf, chosen[s], children[s]))
 
         splits = chosen[:, 0] >= 0
         parents, failed = nodes.take(splits), nodes.take(~splits)
-        made = Splits(parents.node, grids[splits, chosen[splits, 0]], chosen[splits, 1], children[splits])
+        made = NodeSplits(parents.node, grids[splits, chosen[splits, 0]], chosen[splits, 1], children[splits])
         spans = np.empty((len(made.node), BRANCHES, 2), np.int64)
         self._threaded(
             parents.tally[:, COUNT],
-            lambda s: part_rows(self.codes, *shared[2:], parents.span[s], made.grid[s], made.last_left[s], spans[s]),
+            lambda s: part_rows(
+                self.bin_indices, *shared[2:], parents.span[s], made.grid[s], made.last_left[s], spans[s]
+            ),
         )
         keys = mix(~parents.key[:, None], np.arange(BRANCHES, dtype=np.uint64)).ravel()
         depths = np.repeat(parents.depth + 1, BRANCHES)
@@ -131,7 +133,7 @@ class Grower:
 
     def _threaded(self, costs: np.ndarray, work: Callable[[slice], None]) -> None:
         """Run `work` on runs of the nodes, of about equal cost."""
-        n_runs = 1 if self.gang.threads == 1 else 4 * self.gang.threads
+        n_runs = 1 if self.worker_group.threads == 1 else 4 * self.worker_group.threads
         ends = np.searchsorted(costs.cumsum(), np.linspace(0, costs.sum(), n_runs + 1)[1:-1])
         edges = np.unique([0, *ends, len(costs)])
         list((self.pool.map if n_runs > 1 else map)(work, map(slice, edges[:-1], edges[1:])))

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import expit, logit
 
-from embedforest.forests.random.candidates import EVERY_CODE, GRIDS
-from embedforest.forests.random.growth import Grower, Splits
+from embedforest.forests.random.candidates import EVERY_BIN, GRIDS
+from embedforest.forests.random.growth import Grower, NodeSplits
 from embedforest.forests.random.splits import ABSENT, BRANCHES, COUNT, LEFT, RIGHT, STATS, SUM, WEIGHT
 from embedforest.trees import Nodes
 from embedforest.trees.nodes import MISSING_RIGHT
@@ -29,7 +29,7 @@ def _gain(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return difference**2 / np.maximum(weights, _TINY)
 
 
-def as_nodes(grower: Grower, roots: np.ndarray, splits: Splits, overall_rate: float) -> Nodes:
+def as_nodes(grower: Grower, roots: np.ndarray, splits: NodeSplits, overall_rate: float) -> Nodes:
     """The trees, each with an output of its own.
 
     A three-way split is two binary ones: the first sends missing values right, and its left child makes the cut.
@@ -68,11 +68,11 @@ def as_nodes(grower: Grower, roots: np.ndarray, splits: Splits, overall_rate: fl
         splits.node,
         branches,
         feature=column,
-        threshold=np.array(EVERY_CODE + 0.5),
+        threshold=np.array(EVERY_BIN + 0.5),
         missing=np.array(MISSING_RIGHT),
         left=np.where(right[:, COUNT] > 0, inner, first_child + LEFT),
         right=first_child + ABSENT,
         gain=scale * _gain(left + right, absent),
     )
     trees = np.arange(n_trees)
-    return Nodes.from_links(fields, trees, trees, np.zeros(n_trees), grower.codes.shape[1])
+    return Nodes.from_links(fields, trees, trees, np.zeros(n_trees), grower.bin_indices.shape[1])

@@ -1,8 +1,8 @@
 """The kernels of one level: count each node's rows into bins, choose its split, and part its rows.
 
-Layout. `codes` is row-major, so all the columns that a node drew come with one fetch of the row. `order` lists the rows
-of a few trees; a node owns the range `spans[node]` of it, in ascending order. A node's histogram is (drawn columns,
-bins, STATS), and a tally of rows is their COUNT, their WEIGHT and their weighted outcomes' SUM.
+Layout. `bin_indices` is row-major, so all the columns that a node drew come with one fetch of the row. `order` lists
+the rows of a few trees; a node owns the range `spans[node]` of it, in ascending order. A node's histogram is (drawn
+columns, bins, STATS), and a tally of rows is their COUNT, their WEIGHT and their weighted outcomes' SUM.
 
 Why it is fast. Nothing is sorted. A node's histogram stays in L1 while its rows stream past, prefetched.
 """
@@ -22,7 +22,7 @@ _AHEAD = 12  # rows between a prefetch and its use
 
 @kernel
 def count_rows(
-    codes: np.ndarray,
+    bin_indices: np.ndarray,
     outcomes: np.ndarray,
     order: np.ndarray,
     bins: np.ndarray,
@@ -31,7 +31,7 @@ def count_rows(
     histograms: np.ndarray,
 ) -> None:
     """`outcomes` is (rows, 2): a weight and a weighted outcome. Sums are taken in float64 and stored as float32."""
-    (n_nodes, n_drawn), n_columns = grids.shape, codes.shape[1]
+    (n_nodes, n_drawn), n_columns = grids.shape, bin_indices.shape[1]
     sums, columns, flat_bins = np.empty(n_drawn * BINS * STATS), np.empty(n_drawn, np.uint64), bins.ravel()
     tables, stored = np.empty(n_drawn, np.uint64), histograms.reshape(n_nodes, len(sums))
     for node in range(n_nodes):
@@ -44,13 +44,13 @@ def count_rows(
             prefetch(outcomes, 2 * later)
             if n_columns < n_drawn * LINE_BYTES:
                 for offset in range(0, n_columns + LINE_BYTES, LINE_BYTES):
-                    prefetch(codes, later * n_columns + min(offset, n_columns - 1))
+                    prefetch(bin_indices, later * n_columns + min(offset, n_columns - 1))
             else:
                 for j in range(n_drawn):
-                    prefetch(codes, later * n_columns + np.int64(columns[j]))
+                    prefetch(bin_indices, later * n_columns + np.int64(columns[j]))
             weight, outcome = np.float64(outcomes[row, 0]), np.float64(outcomes[row, 1])
             for j in range(n_drawn):
-                first = (j * BINS + flat_bins[tables[j] + codes[row, columns[j]]]) * STATS
+                first = (j * BINS + flat_bins[tables[j] + bin_indices[row, columns[j]]]) * STATS
                 sums[uint64(first + COUNT)] += 1
                 sums[uint64(first + WEIGHT)] += weight
                 sums[uint64(first + SUM)] += outcome
@@ -104,7 +104,7 @@ def _branch(own_bin: int, last_left: int) -> int:
 
 @kernel
 def part_rows(
-    codes: np.ndarray,
+    bin_indices: np.ndarray,
     order: np.ndarray,
     bins: np.ndarray,
     spans: np.ndarray,
@@ -121,9 +121,9 @@ def part_rows(
         begin, end, grid = spans[node, 0], spans[node, 1], grids[node]
         column, left, n_right, n_absent = grid // GRIDS, begin, 0, 0
         for at in range(begin, end):
-            prefetch(codes, np.int64(order[min(at + 3 * _AHEAD, end - 1)]) * codes.shape[1] + column)
+            prefetch(bin_indices, np.int64(order[min(at + 3 * _AHEAD, end - 1)]) * bin_indices.shape[1] + column)
             row = order[at]
-            branch = _branch(bins[grid, codes[row, column]], last_left[node])
+            branch = _branch(bins[grid, bin_indices[row, column]], last_left[node])
             order[left] = spare[0, n_right] = spare[1, n_absent] = row
             left, n_right, n_absent = (
                 left + (branch == LEFT),

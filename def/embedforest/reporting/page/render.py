@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from embedforest.inspection.columns import StackColumns
 from embedforest.inspection.importance import Importance, forests_by_segment, summary
+from embedforest.model.model import Model
 from embedforest.reporting import plots, tables
-from embedforest.serving.model import Model
 from embedforest.trees.nodes import MISSING_RIGHT
 
 TOP = 25  # columns and pairs
@@ -53,7 +53,7 @@ def _explored(stack: StackColumns) -> list[dict[str, Any]]:
         nodes = forests[segment].nodes
         own = slice(*nodes.start[tree : tree + 2])
         column, left = nodes.feature[own], nodes.left[own]
-        number = np.where(left < 0, nodes.value[own], stack.cut_values(column, nodes.threshold[own]))
+        number = np.where(left < 0, nodes.value[own], stack.edge_values(column, nodes.threshold[own]))
         fields = [left, 2 * column + (nodes.missing[own] & MISSING_RIGHT), number, nodes.cover[own], nodes.gain[own]]
         title = [f"tree {tree}", f"leaves: {(size + 1) // 2:,}"]
         title += [f"class {classes[nodes.output[tree]]}"] if len(nodes.base) > 1 else []

@@ -18,7 +18,7 @@ _ONE_ROW, BLOCK = (np.float32(0),), (np.float32(0),) * LANES
 _FEW_ROWS = 2  # up to so many go one at a time, which prunes more and wastes no lanes
 
 
-class Splits:
+class FuzzySplits:
     """A forest's splits in the kernels' order. Trees that never split are part of `base`."""
 
     def __init__(self, nodes: Nodes) -> None:
@@ -59,7 +59,7 @@ class Splits:
 
 
 class FuzzyForest:
-    """Trees over byte codes in which a split sends sigmoid(inverse width * (code - threshold)) of a row right.
+    """Trees over bin indices in which a split sends sigmoid(inverse width * (code - threshold)) of a row right.
 
     A missing value takes its own branch wholly. Scores are within 1e-4 of the sum over every leaf, and have the same
     bits for one row as in any batch. It never changes, so threads may share it.
@@ -68,7 +68,7 @@ class FuzzyForest:
     def __init__(self, nodes: Nodes, inverse_width: np.ndarray) -> None:
         if inverse_width.dtype != np.float32 or inverse_width.shape != nodes.left.shape:
             raise InputError("A fuzzy forest needs one float32 inverse width for each node.")
-        splits = Splits(nodes)
+        splits = FuzzySplits(nodes)
         parameters = splits.parameters(inverse_width)
         in_range = (np.abs(parameters) <= MAX_PARAMETER).all() and (parameters[:, INVERSE_WIDTH] > 0).all()
         if not in_range or (nodes.missing > MISSING_RIGHT).any():
@@ -89,12 +89,14 @@ class FuzzyForest:
         """The limit as every inverse width grows."""
         return Forest(self.nodes)
 
-    def predict_codes(self, codes: np.ndarray) -> np.ndarray:
+    def predict_binned(self, bin_indices: np.ndarray) -> np.ndarray:
         """Raw scores, shape (rows, outputs), of a uint8 matrix in which 255 is missing and the rest are values."""
-        if codes.dtype != np.uint8 or codes.shape[1:] != (self.n_columns,):
-            raise InputError(f"codes should be uint8 (rows, {self.n_columns}), but is {codes.dtype} {codes.shape}.")
-        like = _ONE_ROW if len(codes) <= _FEW_ROWS else BLOCK
-        return kernels.forward(self._structure, self._table, like, np.ascontiguousarray(codes)) + self._base
+        if bin_indices.dtype != np.uint8 or bin_indices.shape[1:] != (self.n_columns,):
+            raise InputError(
+                f"bin indices should be uint8 (rows, {self.n_columns}), but is {bin_indices.dtype} {bin_indices.shape}."
+            )
+        like = _ONE_ROW if len(bin_indices) <= _FEW_ROWS else BLOCK
+        return kernels.forward(self._structure, self._table, like, np.ascontiguousarray(bin_indices)) + self._base
 
     def __reduce__(self) -> tuple[type, tuple[Nodes, np.ndarray]]:
         return FuzzyForest, (self.nodes, self.inverse_width)

@@ -23,7 +23,7 @@ from numba import uint64
 from embedforest.jit import kernel
 from embedforest.trees.fuzzy.lanes import add_totals, any_above, load, multiply_add, power_of_two, store, where_above
 from embedforest.trees.native import part
-from embedforest.trees.nodes import MISSING_CODE
+from embedforest.trees.nodes import MISSING_BIN
 
 COLUMN, LEFT, RIGHT, SIZE = range(4)  # of `links`: the children's slots, and the splits in the subtree
 THRESHOLD, INVERSE_WIDTH, LEFT_VALUE, RIGHT_VALUE = range(4)  # the parameters; a value is 0 unless the child is a leaf
@@ -75,7 +75,7 @@ def _fill(tile: np.ndarray, reach: np.ndarray, rows: np.ndarray, start: int) -> 
     for lane in range(size):
         for column in range(rows.shape[1]):
             value = rows[uint64(start + lane), column]
-            tile[column, lane] = _ABSENT if value == MISSING_CODE else value
+            tile[column, lane] = _ABSENT if value == MISSING_BIN else value
     return size
 
 

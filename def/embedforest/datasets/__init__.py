@@ -1,0 +1,1 @@
+"""The rows between stages: how they are split, shuffled, stored and read."""

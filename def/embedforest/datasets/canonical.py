@@ -1,0 +1,89 @@
+"""A batch of the user's rows as the canonical columns that every later stage reads."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedforest.datasets.parts import field_name, table_of
+from embedforest.errors import InputError
+from embedforest.features.rows import Inputs, string_hashes
+from embedforest.features.text import mix
+from embedforest.spec import Pipeline
+from embedforest.tables.columns import as_ids, as_names, as_numbers, as_seconds
+
+MAX_GRADE = 30
+_NO_LABEL = ["", "nan", "null", "#n/a", "<na>"]
+
+
+def _refuse(wrong: np.ndarray, column: str, cause: str) -> None:
+    if wrong.any():
+        raise InputError(
+            f"Column {column!r} {cause} ({wrong.sum():,} of {len(wrong):,} rows read). Correct or drop them."
+        )
+
+
+def _amounts(table: pa.Table, column: str | None) -> np.ndarray:
+    if column is None:
+        return np.ones(table.num_rows)
+    values = as_numbers(table[column], column)
+    _refuse(~(np.isfinite(values) & (values >= 0)), column, "must be 0 or more, but is negative, missing or infinite")
+    return values
+
+
+def labels_of(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
+    """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
+    data = pipeline.data
+    if pipeline.task in ("binary", "multiclass") and data.impressions is None:
+        words = as_names(table[data.label], data.label)
+        absent = _NO_LABEL + ["na", "n/a", "?"] * (pipeline.task == "binary")
+        return words, ~pc.is_in(pc.ascii_lower(words), pa.array(absent, words.type)).to_numpy(zero_copy_only=False)
+    labels = as_numbers(table[data.label], data.label)
+    known = ~np.isnan(labels)
+    _refuse(np.isinf(labels), data.label, "has infinite labels")
+    if pipeline.task == "ranking":
+        wrong = known & ~np.isin(labels, np.arange(MAX_GRADE + 1))
+        _refuse(wrong, data.label, f"must hold whole grades from 0 to {MAX_GRADE} for ranking, but has others")
+    if data.impressions is not None:
+        impressions = np.zeros(len(labels))
+        impressions[known] = _amounts(table.filter(known), data.impressions)
+        _refuse((labels < 0) | (labels > impressions), data.label, f"is below 0 or above {data.impressions!r}")
+        known &= impressions > 0
+        labels = labels / np.where(known, impressions, 1)
+    return labels, known
+
+
+def canonical_rows(
+    pipeline: Pipeline, table: pa.Table, row_hashes: np.ndarray, epoch_unit: str | None, inputs: Inputs
+) -> pa.Table:
+    """The labelled rows. `row` is a random hash; `group` is a hash of the group, or `row` for a row without one."""
+    data = pipeline.data
+    labels, known = labels_of(pipeline, table)
+    if not known.all():
+        table, labels, row_hashes = table.filter(known), pa.array(labels).filter(known), row_hashes[known]
+    groups = row_hashes
+    if data.group is not None:
+        names = as_ids(table[data.group], data.group, inputs.id_types.get(data.group))
+        hashes = mix(string_hashes(names), np.uint64(pipeline.seed))
+        groups = np.where(pc.equal(names, "").to_numpy(zero_copy_only=False), row_hashes, hashes)
+    times = np.zeros(table.num_rows)
+    if data.time is not None:
+        times = as_seconds(table[data.time], data.time, data.time_format, epoch=bool(epoch_unit), unit=epoch_unit)
+        _refuse(~np.isfinite(times), data.time, "orders the rows, but is missing in some")
+    segments = {}
+    if data.segment is not None:
+        segments["segment"] = as_names(table[data.segment], data.segment, inputs.id_types.get(data.segment))
+    return table_of(
+        {
+            **{field_name(field): inputs.strings(table[name], field) for field, name in enumerate(inputs.fields)},
+            "numbers": inputs.numbers(table, table.num_rows),
+            "label": labels,
+            "weight": _amounts(table, data.weight),
+            "impressions": _amounts(table, data.impressions),
+            "row": row_hashes,
+            "group": groups,
+            "time": times,
+            **segments,
+        }
+    )

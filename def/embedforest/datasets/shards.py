@@ -1,0 +1,50 @@
+"""A part of the prepared rows, with the hashes and folds that features made from labels need."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from embedforest.datasets.parts import (
+    BLOCK_ROWS,
+    LABEL_COLUMNS,
+    Part,
+    field_name,
+    first_parts,
+    packed_rows,
+    weighted_labels_of,
+)
+from embedforest.features.folds import Folds
+from embedforest.features.rows import Inputs, Rows, hash_values
+from embedforest.tasks.metrics import WeightedLabels
+
+
+class Shard(NamedTuple):
+    rows: Rows
+    labelled: WeightedLabels
+    value_hashes: np.ndarray  # each field's hash
+    units: np.ndarray
+    folds: np.ndarray
+
+    def take(self, which: slice | np.ndarray) -> "Shard":
+        return Shard(self.rows.take(which), self.labelled.take(which), *(column[which] for column in self[2:]))
+
+    def blocks(self) -> list["Shard"]:
+        return [self.take(slice(at, at + BLOCK_ROWS)) for at in range(0, self.rows.size, BLOCK_ROWS)]
+
+
+def read_sample(parts: list[Part], rows: int) -> pa.Table:
+    """The first rows, which are a random sample. With few and large groups, one part would hold too few of them."""
+    return pa.concat_tables(part.read() for part in first_parts(parts, rows)).slice(0, rows)
+
+
+def read_shard(inputs: Inputs, folds: Folds, part: Part, numbers: bool = True) -> Shard:
+    fields = [*map(field_name, range(len(inputs.fields))), *LABEL_COLUMNS, "row", "time"]
+    return shard_of(inputs, folds, part.read(None if numbers else fields))
+
+
+def shard_of(inputs: Inputs, folds: Folds, table: pa.Table) -> Shard:
+    rows, labelled = packed_rows(table, len(inputs.fields)), weighted_labels_of(table)
+    value_hashes = hash_values(rows, len(inputs.text), inputs.n_bags)
+    units = folds.units(value_hashes, table["row"].to_numpy(), labelled.groups)
+    return Shard(rows, labelled, value_hashes, units, folds.of(units, table["time"].to_numpy()))

@@ -1,0 +1,1 @@
+"""What a sample shows about the columns of a log."""

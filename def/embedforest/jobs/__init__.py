@@ -1,0 +1,1 @@
+"""Submitting and scheduling jobs."""

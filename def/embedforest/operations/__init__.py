@@ -1,1 +1,0 @@
-"""Job submission, scheduled retraining, promotion and the dashboard."""

@@ -1,0 +1,1 @@
+"""Windows of data, the gate and promotion."""

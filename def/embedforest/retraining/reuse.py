@@ -1,0 +1,206 @@
+"""Starting a retraining run's network from the champion's, or keeping it as it is.
+
+Embeddings remember the rows that trained them, so two things must hold for the forest and the gate to stay honest: a
+row that is held out now was held out in every earlier retraining run, and the validation and test rows are newer than
+any that the old network trained on.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from embedforest import storage
+from embedforest.datasets.key_counts import counter_of
+from embedforest.features import counting, overlap
+from embedforest.features.embedding import Embedding
+from embedforest.features.featuriser import Featuriser
+from embedforest.features.folds import Folds
+from embedforest.model.baseline import DeepLayers
+from embedforest.retraining.catch_up import keys_of
+from embedforest.retraining.champion import NETWORK, Champion, History
+from embedforest.runtime.progress import Progress, say
+from embedforest.runtime.run import Manifest, Run, Stage
+from embedforest.selection.trained import Trained
+from embedforest.sizing.size_estimate import known_size_estimate, require_room
+from embedforest.stages.featurise import featurise
+from embedforest.stages.fit_features import featuriser_of, fit_features
+from embedforest.stages.network import EMBEDDINGS, layout_of, network_of, train_network, write_network
+from embedforest.stages.prepare import inputs_of, target_of
+from embedforest.tracking.lineage import digest
+
+REST = np.uint64(1 << 51)  # plus its column, names the table row that rare IDs share; below every ID's key
+SHAPING = {"width", "residual_units", "dot_products", "head", "numbers"}
+
+
+class Names(NamedTuple):
+    """What each table row and dense input stands for, since every retraining run numbers them anew."""
+
+    rows: np.ndarray  # uint64: a gram's row number, an ID's key, or `REST`
+    fallbacks: np.ndarray  # the row that stands in for each, in a network that lacks it
+    dense: np.ndarray  # strings
+
+
+def _id_keys(featuriser: Featuriser, column: int) -> np.ndarray:
+    """A category's keys by rank."""
+    keys, ranks = keys_of(featuriser), featuriser.vocabulary[1:]
+    own = (counting.cross_of(keys) == featuriser.inputs.n_bags + column) & (ranks > 0)
+    return np.append(REST + np.uint64(column), keys[own][np.argsort(ranks[own])])
+
+
+def names_of(prepared: Stage, featuriser: Featuriser, layout: Embedding) -> Names:
+    inputs, terms = featuriser.inputs, counter_of(prepared, Folds()).kept_terms[: featuriser.counts.shape[2]]
+    ids = [_id_keys(featuriser, column) for column in range(len(inputs.category))]
+    grams = np.arange(inputs.n_bags * len(featuriser.gram_weights), dtype=np.uint64)
+    embedded = [ids[column] for column in layout.id_columns]
+    overlaps = [f"length {k}" for k in range(len(overlap.LENGTHS) * inputs.n_bags)]
+    overlaps += [f"{measure} {pair}" for pair in featuriser.pairs.tolist() for measure in overlap.MEASURES]
+    tabular = [
+        *(f"number {name}" for name in inputs.number_names),
+        *(f"is {ids[column][min(rank, len(ids[column]) - 1)]}" for column, rank in featuriser.one_hots),
+        *overlaps * bool(featuriser.with_overlap),
+        *(f"count {cross} {term}" for cross in featuriser.crosses.tolist() for term in terms),
+        *(f"linear {output}" for output in range(featuriser.n_linear)),
+    ]
+    flags = np.diff(layout.dense_columns, prepend=-1) == 0  # a column's second input says that it is missing
+    return Names(
+        np.concatenate([grams, *embedded]),
+        np.concatenate([grams, *(np.full_like(keys, keys[0]) for keys in embedded)]),
+        np.array(
+            [
+                tabular[column] + " missing" * bool(flag)
+                for column, flag in zip(layout.dense_columns, flags, strict=True)
+            ],
+            str,
+        ),
+    )
+
+
+def _places(names: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Each name's place among the others, or -1."""
+    if not len(among):
+        return np.full(len(names), -1)
+    order = np.argsort(among, kind="stable")
+    places = order[np.searchsorted(among[order], names).clip(max=len(among) - 1)]
+    return np.where(among[places] == names, places, -1)
+
+
+def _take(array: np.ndarray, places: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Zeros for the place -1. Dense inputs are centred, so a new one starts with no effect."""
+    return np.insert(array, array.shape[axis], 0, axis=axis).take(places, axis=axis)
+
+
+def transplant(
+    layer: Embedding, deep: DeepLayers, old: Names, layout: Embedding, new: Names, numbers_stacked: bool
+) -> tuple[Embedding, DeepLayers]:
+    """An exported network's weights, in the places that `layout` has for them."""
+    rows = _places(new.rows, old.rows)
+    rows = np.where(rows < 0, _places(new.fallbacks, old.rows), rows)
+    n_learned, n_old, n_new = (
+        layout.bias.size + len(layout.dot_pairs),
+        len(layer.number_weights),
+        len(layout.number_weights),
+    )
+
+    def stack(old_dense: np.ndarray, new_dense: np.ndarray) -> np.ndarray:
+        places = _places(new_dense, old_dense)
+        return np.append(np.arange(n_learned), np.where(places < 0, -1, n_learned + places))
+
+    moved = layout._replace(
+        table=_take(layer.table, rows),
+        bias=layer.bias,
+        number_weights=_take(layer.number_weights, _places(new.dense[:n_new], old.dense[:n_old])),
+        head_weights=_take(layer.head_weights, stack(old.dense, new.dense), axis=1),
+        head_bias=layer.head_bias,
+    )
+    places = stack(old.dense, new.dense) if numbers_stacked else stack(old.dense[n_old:], new.dense[n_new:])
+    # Layers alternate between reading the stack and adding to it, and the last one reads.
+    weights = [_take(each, places, axis=number % 2) for number, each in enumerate(deep.weights)]
+    biases = [_take(each, places) if number % 2 else each for number, each in enumerate(deep.biases)]
+    return moved, DeepLayers(weights, biases, deep.gate)
+
+
+def _unit_of(run: Run, features: Stage) -> list[object]:
+    """What is held out whole: a field's value, a group, or else a row."""
+    return [None, True] if run.pipeline.data.group else [features.manifest["folds"]["field"], False]
+
+
+@dataclass
+class Reuse:
+    """The stages up to the network, for `retrain.network: warm` or `keep`."""
+
+    run: Run
+    prepared: Stage
+    history: History  # the challenger's
+    champion: Champion | None
+    used: bool = False
+
+    @cached_property
+    def recipe(self) -> str:
+        pipeline, inputs = self.run.pipeline, inputs_of(self.prepared)
+        columns = (inputs.text, inputs.lists, inputs.category, inputs.number_names, inputs.caseless)
+        roles = (pipeline.forest.rows, pipeline.forest.held_out_share, pipeline.seed, pipeline.data.group)
+        shape = (pipeline.features.model_dump(), pipeline.network.model_dump(include=SHAPING))
+        return digest([columns, roles, shape, pipeline.task, pipeline.data.label, target_of(self.prepared).classes])
+
+    def _obstacle(self) -> str | None:
+        old = self.champion.history if self.champion else None
+        if self.history.order is None:
+            return "the validation and test rows aren't the newest: that needs data.time or date partitions"
+        if not old or not old.network_recipe:
+            return "no champion has saved a network"
+        if (old.network_recipe, old.order) != (self.recipe, self.history.order):
+            return "the columns, classes or settings have changed"
+        if self.history.newer_from < old.trained_before:
+            return "the champion's network may have trained on some of the validation or test rows"
+        if self.history.trained_before - old.network_from >= self.run.pipeline.retrain.max_network_age.total_seconds():
+            return "the champion's network has reached retrain.max_network_age"
+        return None
+
+    def _start(self, old: Stage, features: Stage, featurised: Stage) -> Stage | None:
+        settings, layer = self.run.pipeline.network, network_of(old, EMBEDDINGS)[0]
+        layout = layout_of(settings, features, featurised)
+        same_shape = layer.bias.shape == layout.bias.shape and np.array_equal(layer.id_columns, layout.id_columns)
+        if not same_shape or old.manifest["unit"] != _unit_of(self.run, features):
+            return None
+
+        def work(folder: str, _: Progress) -> Manifest:
+            known = old.arrays("names")
+            before = Names(*(known[field] for field in Names._fields))
+            after = names_of(self.prepared, featuriser_of(features), layout)
+            for name in old.manifest["curves"]:
+                moved = transplant(*network_of(old, name), before, layout, after, settings.numbers != "embedded")
+                write_network(folder, name, *moved)
+            return {"curves": old.manifest["curves"], "frozen": self.run.pipeline.retrain.network == "keep"}
+
+        return self.run.stage("transplant", [featurised, old, self.run.pipeline.retrain.network], work)
+
+    def __call__(self, run: Run, prepared: Stage) -> tuple[Stage, Stage, Stage]:
+        obstacle, old = self._obstacle(), None
+        if self.champion and not obstacle:
+            folder = self.champion.fetch(NETWORK)
+            old = Stage(folder, storage.read_json(f"{folder}/manifest.json"))
+        features = fit_features(run, prepared, old.manifest["families"] if old else None)
+        require_room(run, known_size_estimate(run.pipeline, prepared, features))
+        featurised = featurise(run, prepared, features, lasting_roles=True)
+        start = self._start(old, features, featurised) if old else None
+        self.used = start is not None
+        if not self.used:
+            say(f"The network trains from scratch: {obstacle or 'its inputs are embedded or held out in another way'}.")
+        return features, featurised, train_network(run, prepared, features, featurised, start)
+
+    def save(self, trained: Trained, folder: str) -> History:
+        """Write the network for a later retraining run, and return the history that says so."""
+        featuriser, network = featuriser_of(trained.features), partial(network_of, trained.network)
+        for name in trained.network.manifest["curves"]:
+            write_network(folder, name, *network(name))
+        storage.write_arrays(
+            f"{folder}/names.npz", names_of(self.prepared, featuriser, network(EMBEDDINGS)[0])._asdict()
+        )
+        manifest = {key: trained.network.manifest[key] for key in ("id", "curves")}
+        manifest |= {"families": featuriser.crosses.tolist(), "unit": _unit_of(self.run, trained.features)}
+        storage.write_json(f"{folder}/manifest.json", manifest)
+        old = self.champion.history if self.champion and self.used else None
+        born = old.network_from if old else self.history.trained_before
+        return replace(self.history, network_recipe=self.recipe, network_from=born)

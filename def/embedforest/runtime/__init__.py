@@ -1,0 +1,1 @@
+"""Running, retrying, locking and resuming work, in one process or on Ray."""

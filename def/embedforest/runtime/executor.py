@@ -1,0 +1,104 @@
+"""The one seam to Ray. A stage maps a function over jobs, or runs it as a worker group; here both stay on this
+machine.
+"""
+
+import itertools
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import pyarrow as pa
+from threadpoolctl import ThreadpoolController
+
+from embedforest.runtime.isolated import in_own_process
+from embedforest.runtime.limits import local_cores, local_memory
+from embedforest.runtime.progress import Progress
+from embedforest.runtime.worker_group import OnPoint, WorkerGroup
+
+# OpenMP threads spin while they wait, which makes training a hundred times slower when another program wants a core.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+Handle = TypeVar("Handle")
+MAX_THREADS = 4  # each holds a shard
+# torch and LightGBM bring two OpenMP runtimes that crash together: https://github.com/microsoft/LightGBM/issues/6595
+ISOLATE_TORCH = sys.platform == "darwin"
+
+
+def in_order(started: Iterator[Handle], window: int, wait: Callable[[Handle], Result]) -> Iterator[Result]:
+    """Results of jobs that start as they are drawn. At most `window` are in flight, so results can't pile up."""
+    running = deque(itertools.islice(started, window))
+    while running:
+        result = wait(running.popleft())
+        running.extend(itertools.islice(started, 1))
+        yield result
+
+
+class Executor:
+    pause_seconds = 5.0  # before a failed step is tried again
+    on_cluster = False
+
+    @property
+    def parallel_jobs(self) -> int:
+        """How many jobs of a map run at once."""
+        return min(local_cores(), MAX_THREADS)
+
+    def memory_each(self, workers: int) -> float:
+        """The bytes that each worker of such a worker group can count on."""
+        return local_memory() / workers
+
+    def map(self, function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
+        """Results in the jobs' order. Arrow and the kernels release the GIL, so threads run side by side."""
+        if min(self.parallel_jobs, len(jobs)) <= 1:
+            yield from map(function, jobs)
+            return
+        with ThreadPoolExecutor(self.parallel_jobs) as pool:
+            yield from in_order(
+                (pool.submit(function, job) for job in jobs), self.parallel_jobs, lambda job: job.result()
+            )
+
+    def worker_group(
+        self,
+        function: Callable[[WorkerGroup], Result],
+        workers: int,
+        progress: Progress,
+        *,
+        on_point: OnPoint = WorkerGroup.point,
+        torch: bool = False,
+        gpu: bool = False,
+    ) -> Result:
+        """Rank 0's result. With `torch`, the workers share a process group."""
+        worker_group = WorkerGroup(threads=local_cores(), progress=progress, point=on_point)
+        return in_own_process(function, worker_group) if torch and ISOLATE_TORCH else function(worker_group)
+
+
+@contextmanager
+def _threads_within(cores: int) -> Iterator[None]:
+    """Arrow, OpenMP and BLAS size their pools by the host, and a container's quota then throttles every thread."""
+    pools, arrow_threads = ThreadpoolController(), pa.cpu_count()
+    limits = {pool["prefix"]: min(pool["num_threads"], cores) for pool in pools.info()}
+    pa.set_cpu_count(min(arrow_threads, cores))
+    try:
+        with pools.limit(limits=limits):
+            yield
+    finally:
+        pa.set_cpu_count(arrow_threads)
+
+
+@contextmanager
+def open_executor(workers: int, gpus: int = 0) -> Iterator[Executor]:
+    """Ray when there are several workers or a cluster; otherwise this process, without importing Ray."""
+    on_cluster = "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    with _threads_within(local_cores()):
+        if workers == 1 and not on_cluster:
+            yield Executor()
+            return
+        from embedforest.runtime.ray_executor import connect
+
+        with connect(workers, gpus, on_cluster) as executor:
+            yield executor

@@ -1,0 +1,1 @@
+"""Blending, calibrating and choosing the served model."""

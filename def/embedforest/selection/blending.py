@@ -1,0 +1,92 @@
+"""Mixing models' raw scores and calibrating the mix, on validation rows."""
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from embedforest.tasks.metrics import WeightedLabels, training_losses
+from embedforest.tasks.target import Target, group_numbers
+
+FOLDS, RESAMPLES, BLOCKS = 5, 200, 500
+STEPS = 5  # weights are tried in fifths
+MIN_WEIGHT = 0.05  # a smaller weight becomes 0, so that the model needn't be served
+
+
+class Blend(NamedTuple):
+    weights: np.ndarray  # one for each score
+    bias: float
+    valid_loss: float  # cross-fitted: each group is scored with weights that were fitted without it
+    losses: np.ndarray  # each group's part of that loss
+
+    def of(self, scores: list[np.ndarray]) -> np.ndarray:
+        return np.tensordot(self.weights, scores, 1) + self.bias
+
+
+def boosted_mixes() -> np.ndarray:
+    """For scores (first, second, base): two models boosted from one base, each adding a share of what it learned.
+
+    The shares sum to 1 when the two learned the same things, and to 2 when they learned different ones.
+    """
+    steps = [(a, b, STEPS - a - b) for a in range(STEPS + 1) for b in range(STEPS + 1) if a + b >= STEPS]
+    return np.array(steps) / STEPS
+
+
+def mean_mixes(n_scores: int) -> np.ndarray:
+    """Weighted means of any scores."""
+    return np.array([steps for steps in product(range(STEPS + 1), repeat=n_scores) if sum(steps) == STEPS]) / STEPS
+
+
+def clear_gain(gains: np.ndarray, standard_errors: float) -> bool:
+    """Whether the groups' gains in loss sum to more than so many standard errors."""
+    return bool(gains.sum() > standard_errors * gains.std() * np.sqrt(len(gains)))
+
+
+def fit_blend(target: Target, scores: list[np.ndarray], labelled: WeightedLabels, mixes: np.ndarray) -> Blend:
+    """Weights for the scores, as an average of the `mixes` that are tried.
+
+    Validation may hold few positives. So the mix is the mean of the best mixes over bootstrap resamples, and
+    calibration (a slope and a bias) is kept only if, cross-fitted, it gains more than one standard error.
+    """
+    stacked, group, rng = np.array(scores, np.float64), group_numbers(labelled.groups), np.random.default_rng(0)
+    block = np.arange(group[-1] + 1) % BLOCKS
+    losses = np.array(
+        [np.bincount(block, training_losses(target, np.tensordot(m, stacked, 1), labelled)[0]) for m in mixes]
+    )
+    resampled = losses[:, None] * rng.exponential(size=(RESAMPLES, losses.shape[1]))
+
+    def fit(without_fold: int) -> tuple[np.ndarray, np.ndarray]:
+        mix = mixes[(resampled @ (np.arange(losses.shape[1]) % FOLDS != without_fold)).argmin(axis=0)].mean(axis=0)
+        mix[:-1] *= mix[:-1] >= MIN_WEIGHT
+        mix[-1] = 1 - mix[:-1].sum()
+        rows = group % FOLDS != without_fold
+        return mix, _calibration(target, np.tensordot(mix, stacked[:, rows], 1), labelled.take(rows))
+
+    plain, calibrated = np.empty_like(stacked[0]), np.empty_like(stacked[0])
+    for fold in range(FOLDS):
+        (mix, (slope, bias)), held = fit(fold), group % FOLDS == fold
+        plain[held] = np.tensordot(mix, stacked[:, held], 1)
+        calibrated[held] = slope * plain[held] + bias
+    (before, weights), (after, _) = (
+        training_losses(target, plain, labelled),
+        training_losses(target, calibrated, labelled),
+    )
+    (mix, (slope, bias)), total = fit(-1), max(weights.sum(), 1e-300)
+    if clear_gain(before - after, 1):
+        return Blend(slope * mix, float(bias), float(after.sum() / total), after / total)
+    return Blend(mix, 0.0, float(before.sum() / total), before / total)
+
+
+def _calibration(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> np.ndarray:
+    if target.task == "ranking" or not labelled.weights.any():
+        return np.array([1.0, 0.0])
+    share = labelled.weights / labelled.weights.sum(dtype=np.float64)
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        moved = point[0] * raw + point[1]
+        errors = target.row_gradients(moved, labelled.labels, labelled.groups, share)
+        gradient = [(errors * raw).sum(), errors.sum()]
+        return float(share @ target.row_losses(moved, labelled.labels, labelled.groups)), np.array(gradient)
+
+    return minimize(objective, [1.0, 0.0], jac=True, bounds=[(0.25, 4), (None, None)], tol=1e-8).x

@@ -1,0 +1,161 @@
+"""The models that a run reports, each with its weights fitted and its loss measured on validation rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from embedforest.datasets.parts import Part, first_parts, matrix_of, parts_of, weighted_labels_of
+from embedforest.forests.engines import EMBEDDED, TABULAR
+from embedforest.model.baseline import Baseline
+from embedforest.model.model import Model
+from embedforest.model.segments import SegmentMix
+from embedforest.runtime.run import Stage
+from embedforest.selection.blending import boosted_mixes, fit_blend, mean_mixes
+from embedforest.selection.leaf_layer import fit_leaf_layer
+from embedforest.selection.scoring import raw_scores, stack_bin_indices
+from embedforest.selection.trained import LINEAR, Assembler, Source, Trained, own_forests
+from embedforest.spec import Pipeline
+from embedforest.stages.network import BASELINE
+from embedforest.tasks.metrics import training_losses
+from embedforest.tasks.target import Target
+from embedforest.trees import Forest
+
+ABLATION = "forest_without_embeddings"
+FUZZY, HARDENED = "fuzzy", "hardened"  # what the third step leaves
+HARDENED_SUFFIX = "_hardened"
+MAX_VALUES = 200_000  # validation rows x outputs that weights are fitted and models are chosen on
+EVEN_ROWS = (100, 1_000, 10_000, 100_000)  # tried as the size of a segment whose own model weighs a half
+
+Kind = TypeVar("Kind", bound=Model | Baseline, covariant=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate(Generic[Kind]):
+    scorer: Kind
+    raw: np.ndarray  # its scores on the validation rows
+    losses: np.ndarray  # each validation group's part of the loss, from weights that were fitted without the group
+    weights: dict[str, float] = field(default_factory=dict)  # for the report
+    terms: dict[Source, float] = field(default_factory=dict)  # with `bias`, what `Assembler.model` makes it from
+    bias: float = 0.0
+    own_weights: dict[str, float] = field(default_factory=dict)  # by segment
+
+    @property
+    def valid_loss(self) -> float:
+        return float(self.losses.sum())
+
+
+def valid_sample(featurised: Stage, target: Target) -> list[Part]:
+    return first_parts(parts_of(featurised, "valid"), MAX_VALUES // target.n_outputs)
+
+
+class Candidates:
+    """Holds a sample of the validation rows, of a size that doesn't depend on the log's."""
+
+    def __init__(self, pipeline: Pipeline, trained: Trained, servable: bool = True) -> None:
+        self.trained, self.parts = trained, Assembler(trained, servable)
+        self.blend_sets = pipeline.forest.rows == "held_out"  # the paper's model is the embedding trees alone
+        self.target = self.parts.target
+        self.rows = pa.concat_tables(part.read() for part in valid_sample(trained.featurised, self.target))
+        self.labelled = weighted_labels_of(self.rows)
+
+    def losses(self, raw: np.ndarray) -> np.ndarray:
+        losses, weights = training_losses(self.target, raw, self.labelled)
+        return losses / max(weights.sum(), 1e-300)
+
+    def baseline(self) -> Candidate[Baseline]:
+        """Calibrated like every other model."""
+        scores = raw_scores([self.parts.baseline], self.rows)
+        blend = fit_blend(self.target, scores, self.labelled, mean_mixes(1))
+        slope = blend.weights.item()
+        return Candidate(
+            self.parts.baseline.scaled(slope, blend.bias), blend.of(scores), blend.losses, {BASELINE: slope}
+        )
+
+    def _fitted(self, mixed: Sequence[list[Source]]) -> list[Candidate[Model]]:
+        """For each list, one source calibrated, or the tabular trees, embedding trees and linear score blended."""
+        distinct = list(dict.fromkeys(source for sources in mixed for source in sources))
+        scores = dict(zip(distinct, raw_scores([self.parts.model({s: 1}) for s in distinct], self.rows), strict=True))
+        fitted = []
+        for sources in mixed:
+            own = [scores[source] for source in sources]
+            blend = fit_blend(self.target, own, self.labelled, boosted_mixes() if len(own) > 1 else mean_mixes(1))
+            terms = dict(zip(sources, blend.weights.tolist(), strict=True))
+            weights = {source.trees: weight for source, weight in terms.items()}
+            model = self.parts.model(terms, blend.bias)
+            fitted.append(Candidate(model, blend.of(own), blend.losses, weights, terms, blend.bias))
+        return fitted
+
+    def without_embeddings(self, with_linear: bool) -> dict[str, Candidate[Model]]:
+        """The first engine's tabular trees, and the linear score, where the run has them."""
+        sources = {LINEAR: Source(LINEAR)} if with_linear and self.parts.featuriser.n_linear else {}
+        engine = next((engine for engine, sets in self.parts.forests.items() if TABULAR in sets), None)
+        sources |= {ABLATION: Source(TABULAR, engine)} if engine else {}
+        return dict(zip(sources, self._fitted([[each] for each in sources.values()]), strict=True)) if sources else {}
+
+    def two_step(self, engine: str, shares: Sequence[float] = (1.0,)) -> list[Candidate[Model]]:
+        """The engine's model with each of these shares of its trees."""
+        sets = [trees for trees in (TABULAR, EMBEDDED) if trees in self.parts.forests[engine]]
+        if self.blend_sets and len(sets) == 2:
+            return self._fitted([[*(Source(s, engine, share) for s in sets), Source(LINEAR)] for share in shares])
+        return self._fitted([[Source(sets[-1], engine, share)] for share in shares])
+
+    def built_on(self, start: Candidate[Model], model: Model, raw: np.ndarray) -> Candidate[Model]:
+        """A model that inherits the weights of `start`, and so owes what cross-fitting charged for them."""
+        return Candidate(model, raw, self.losses(raw) + (start.losses - self.losses(start.raw)), start.weights)
+
+    def three_step(self, engine: str, start: Candidate[Model]) -> dict[str, Candidate[Model]]:
+        """The third step's models, if it ran. One that does no better than its start here is replaced by that start."""
+        names = {FUZZY: f"three_step_{engine}", HARDENED: f"three_step_{engine}{HARDENED_SUFFIX}"}
+        found = {}
+        stage = self.trained.refined.get(engine)
+        for kind, improved in stage.manifest["improved"].items() if stage else ():
+            found[names[kind]] = start
+            if improved:
+                model = self.parts.refined(start.scorer, engine, kind)
+                refined = self.built_on(start, model, *raw_scores([model], self.rows))
+                found[names[kind]] = min(start, refined, key=lambda each: each.valid_loss)
+        return found
+
+    def leaf_linear(self, start: Candidate[Model]) -> Candidate[Model]:
+        model = start.scorer
+        assert isinstance(model.forest, Forest)
+        forest, raw = fit_leaf_layer(
+            self.target, model.forest, stack_bin_indices(model, self.rows), start.raw, self.labelled
+        )
+        return self.built_on(start, replace(model, forest=forest), raw)
+
+    def segment_mix(self, start: Candidate[Model], column: str) -> Candidate[Model]:
+        """A segment of n rows weighs its own model by n / (n + k), with the k that does best on validation rows."""
+        assert self.trained.segments is not None
+        own = own_forests(self.trained.segments)
+
+        def mixed(k: int) -> Candidate[Model]:
+            weights = {name: rows / (rows + k) for name, (rows, _) in own.items()}
+            forests = {
+                name: Forest.combine([(forest, weights[name], 0)], start.scorer.forest.n_columns, zero)
+                for name, (_, forest) in own.items()
+            }
+            model, raw = SegmentMix.of(start.scorer, column, forests), start.raw.copy()
+            for name, rows in model.rows_by_name(self.rows["segment"]):
+                raw[rows] += weights[name] * own[name][1].predict_binned(bin_indices[rows])
+            return replace(self.built_on(start, model, raw), own_weights=weights)
+
+        bin_indices, zero = matrix_of(self.rows, "bin_indices", np.uint8), np.zeros(self.target.n_outputs)
+        return min(map(mixed, EVEN_ROWS), key=lambda each: each.valid_loss)
+
+    def blend(self, members: Mapping[str, Candidate[Model]]) -> Candidate[Model]:
+        """A weighted mean of raw scores. Trees that several members share are served once."""
+        scores = [member.raw for member in members.values()]
+        blend = fit_blend(self.target, scores, self.labelled, mean_mixes(len(scores)))
+        terms, bias, losses = defaultdict[Source, float](float), blend.bias, blend.losses
+        for member, weight in zip(members.values(), blend.weights.tolist(), strict=True):
+            bias += weight * member.bias
+            losses = losses + weight * (member.losses - self.losses(member.raw))
+            for source, term in member.terms.items():
+                terms[source] += weight * term
+        weights = dict(zip(members, blend.weights.tolist(), strict=True))
+        return Candidate(self.parts.model(terms, bias), blend.of(scores), losses, weights)

@@ -1,0 +1,110 @@
+"""The finished stages of a run, and the models that can be put together from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from embedforest import storage
+from embedforest.features.embedding import Embedding
+from embedforest.forests.engines import EMBEDDED, TABULAR
+from embedforest.model.baseline import Baseline
+from embedforest.model.model import Model
+from embedforest.runtime.run import Stage
+from embedforest.stages.embed import scale_of
+from embedforest.stages.fit_features import featuriser_of, schema_of
+from embedforest.stages.forest import forests_of
+from embedforest.stages.network import BASELINE, EMBEDDINGS, network_of
+from embedforest.stages.prepare import target_of
+from embedforest.trees import Forest
+from embedforest.trees.fuzzy import forest_from_arrays
+
+LINEAR = "linear"
+
+
+@dataclass(frozen=True)
+class Trained:
+    prepared: Stage
+    features: Stage
+    featurised: Stage
+    network: Stage
+    embedded: Stage
+    forests: dict[str, Stage]  # by engine
+    refined: dict[str, Stage] = field(default_factory=dict)  # by engine
+    segments: Stage | None = None
+
+
+class Source(NamedTuple):
+    """One score that models are summed from: the linear score, or a share of a set of trees with its offset."""
+
+    trees: str
+    engine: str = ""
+    share: float = 1.0
+
+
+class Assembler:
+    """Reads each stage once. Its models share one featuriser, and one embedding unless the third step changed it."""
+
+    def __init__(self, trained: Trained, servable: bool = True) -> None:
+        """Models that aren't `servable` score only featurised rows, and spare the memory of the counting tables."""
+        self.trained, self.target = trained, target_of(trained.prepared)
+        self.featuriser = featuriser_of(trained.features).for_serving() if servable else schema_of(trained.features)
+        self.embedding, self.scale = network_of(trained.network, EMBEDDINGS)[0], scale_of(trained.embedded)
+        self.forests = {engine: forests_of(stage) for engine, stage in trained.forests.items()}
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline(self.target, self.featuriser, *network_of(self.trained.network, BASELINE))
+
+    def _trees(self, source: Source) -> tuple[Forest, float]:
+        """The source's first trees, and the weight of the offset that they add to.
+
+        Boosted trees add to all of it. Trees that are averaged have a fitted weight, and fewer must stand for all.
+        """
+        forest = self.forests[source.engine][source.trees]
+        cut = forest.head(round(source.share * forest.n_trees / forest.n_outputs) * forest.n_outputs)
+        offset_weights = self.trained.forests[source.engine].manifest.get("offset_weights")
+        if offset_weights is None:
+            return cut, 1.0
+        value = cut.nodes.value * (forest.n_trees / max(cut.n_trees, 1))
+        return Forest(replace(cut.nodes, value=value)), offset_weights[source.trees]
+
+    def model(self, terms: Mapping[Source, float], bias: float = 0.0) -> Model:
+        """The weighted sum of sources, as one forest. Without embedding trees it serves no embeddings."""
+        parts, offsets = [], dict.fromkeys((LINEAR, TABULAR, EMBEDDED), 0.0)
+        for source, weight in terms.items():
+            if weight and source.engine:
+                forest, offset_weight = self._trees(source)
+                parts.append((forest, weight, 0))
+                weight *= offset_weight
+            offsets[source.trees] += float(weight)
+        stacked = any(weight and source.trees == EMBEDDED for source, weight in terms.items())
+        head_weight = offsets[EMBEDDED] * bool(len(self.embedding.head_bias))
+        scale = self.scale if stacked else self.scale[:, :0].copy()
+        forest = Forest.combine(parts, self.featuriser.n_columns + scale.shape[1], np.full(self.target.n_outputs, bias))
+        embedding = self.embedding if stacked else None
+        return Model(
+            self.target, self.featuriser, embedding, scale, forest, sum(offsets.values()) - head_weight, head_weight
+        )
+
+    def refined(self, start: Model, engine: str, kind: str) -> Model:
+        """What the third step made of a two-step model. `write_refined` is the other half."""
+        arrays = storage.read_arrays(self.trained.refined[engine].url(f"{kind}.npz"))
+        embedding = start.embedding and Embedding(*(arrays[f"embedding_{name}"] for name in Embedding._fields))
+        return replace(start, embedding=embedding, forest=forest_from_arrays(arrays))
+
+
+def write_refined(folder: str, kind: str, model: Model) -> None:
+    layer = model.embedding._asdict() if model.embedding else {}
+    arrays = model.forest.to_arrays() | {f"embedding_{name}": array for name, array in layer.items()}
+    storage.write_arrays(f"{folder}/{kind}.npz", arrays)
+
+
+def own_forests(segments: Stage) -> dict[str, tuple[int, Forest]]:
+    """For each segment that has trees of its own, its training rows and those trees."""
+    return {
+        each["name"]: (each["rows"], Forest.from_arrays(storage.read_arrays(segments.url(each["file"]))))
+        for each in segments.manifest["own"]
+    }

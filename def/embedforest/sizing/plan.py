@@ -1,0 +1,159 @@
+"""Storage, memory and workers for each stage, from the pipeline file and the input's metadata.
+
+Each formula adds up the arrays that its stage holds at once. `benchmarks/scale/run.py` sets them beside a real run.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow.parquet as pq
+
+from embedforest import storage
+from embedforest.datasets.key_counts import key_limit
+from embedforest.datasets.parts import MAX_STOPPING_ROWS
+from embedforest.errors import InputError
+from embedforest.features import linear
+from embedforest.features.folds import FOLDS, TIME_BUCKETS
+from embedforest.features.rows import Inputs
+from embedforest.reporting.tables import print_table
+from embedforest.runtime.limits import local_memory
+from embedforest.sizing.budget import GB, PROCESS_BYTES, Fit
+from embedforest.sizing.size_estimate import SizeEstimate, guessed_size_estimate
+from embedforest.spec import Pipeline
+from embedforest.stages.fit_features import SAMPLE_ROWS
+from embedforest.tables.sources import SourceFile, check_columns
+from embedforest.training.checks import check_pipeline, files_of
+
+TASK_BYTES, TORCH_BYTES, DRIVER_BYTES = 0.45 * GB, 0.65 * GB, 1.0 * GB  # processes with their libraries loaded
+SIDE_BYTES = 45  # a prepared row's label, weights, hashes and time
+TOKEN_BYTES = 8  # for each byte of text
+TEXT_RATIO, BINNED_RATIO = 0.45, 0.9  # as stored, of their size in memory
+
+
+class StagePlan(NamedTuple):
+    name: str
+    stored: float  # bytes that stay until `clean`
+    worker: float  # bytes of memory
+    driver: float
+    workers: str
+    note: str = ""
+
+
+def _text_bytes(files: Sequence[SourceFile], inputs: Inputs) -> float:
+    """A row's texts and IDs, by the footer of the largest file."""
+    file = max(files, key=lambda file: file.rows)
+    if file.text:
+        return max(file.size / file.rows - 6 * (len(file.schema) - len(inputs.fields)), 8 * len(inputs.fields))
+    with storage.reading(file.url) as content:
+        footer = pq.read_metadata(content)
+    group = max(map(footer.row_group, range(footer.num_row_groups)), key=lambda group: group.num_rows)
+    sizes = dict.fromkeys(inputs.fields, 0.0)
+    for chunk in map(group.column, range(group.num_columns)):
+        for name in {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]} & sizes.keys():
+            sizes[name] += chunk.total_uncompressed_size / group.num_rows - 4
+    return sum(max(size, 8) for size in sizes.values())
+
+
+def _stages(size_estimate: SizeEstimate, text: float, available: float) -> Iterator[StagePlan]:
+    pipeline, schema, layout, shard = (
+        size_estimate.pipeline,
+        size_estimate.schema,
+        size_estimate.layout,
+        size_estimate.shard_rows,
+    )
+    inputs, rows, part = (
+        schema.inputs,
+        sum(size_estimate.rows.values()),
+        size_estimate.part_rows(size_estimate.rows["train"]),
+    )
+    tasks, numbers = f"1 to {-(-rows // shard):,}", 4 * len(inputs.number_names)
+    raw = text + 8 * len(inputs.fields) + numbers + SIDE_BYTES
+    stored = rows * (TEXT_RATIO * text + BINNED_RATIO * numbers + 20)
+    note = f"spills {stored * (1 + (rows > 64 * shard)) * 1.5 / GB:,.1f} GB more while it runs"
+    yield StagePlan("prepare", stored, TASK_BYTES + 5 * shard * raw, TASK_BYTES + 4 * shard * raw, tasks, note)
+
+    folds, terms = TIME_BUCKETS if pipeline.data.time else FOLDS, max(schema.counts.shape[2], 2)
+    crosses = len(schema.crosses) if pipeline.features.counting else len(inputs.category)
+    keys = min(key_limit(pipeline.features.max_keys, folds, terms), size_estimate.rows["train"] * crosses)
+    sums, index = 8 * keys * folds * terms, 16 << (2 * keys).bit_length()
+    weights = 4 * min((folds + 1) * size_estimate.n_outputs << 21, linear.MAX_CELLS) * bool(schema.n_linear)
+    tables = 4 * keys * (folds + 1) * schema.counts.shape[2] + index + weights
+    reading = part * (3 * raw + 24 * len(inputs.fields) + 32 * crosses)
+    sample = min(part, SAMPLE_ROWS) * (raw + TOKEN_BYTES * text + 12 * schema.n_columns)
+    driver = TASK_BYTES + sample + tables + max(sums + 60 * keys, 2 * weights + reading)
+    yield StagePlan("features", tables, TASK_BYTES + reading + 1.4 * sums + index + 50 * keys, driver, tasks)
+
+    binned = rows * (TEXT_RATIO * text + BINNED_RATIO * schema.n_columns + 10)
+    worker = TASK_BYTES + tables + reading + 4 * part * schema.n_columns
+    yield StagePlan("featurise", binned, worker, DRIVER_BYTES, tasks)
+
+    examples = part * (2 * schema.n_columns + (2 + TOKEN_BYTES) * text + 48 * len(inputs.fields))
+    worker = TORCH_BYTES + 4 * layout.table.nbytes + 2 * examples
+    yield StagePlan("network", 2 * layout.table.nbytes, worker, DRIVER_BYTES, f"any ({pipeline.network.workers} set)")
+
+    columns, embedded = (
+        schema.n_columns + layout.n_columns,
+        size_estimate.embedded_rows + min(size_estimate.rows["valid"], MAX_STOPPING_ROWS),
+    )
+    worker = (
+        TASK_BYTES
+        + layout.table.nbytes
+        + size_estimate.part_rows(size_estimate.embedded_rows) * (4 * columns + 3 * text)
+    )
+    yield StagePlan("embed", embedded * (0.7 * len(size_estimate.stack_bin_counts) + 10), worker, DRIVER_BYTES, tasks)
+
+    for engine in dict.fromkeys(pipeline.forest.engine):
+        sizes, budget = list(size_estimate.forests(engine)), (pipeline.forest.memory_gb or available / GB) * GB
+        needed = [size.workers_needed(budget) for size in sizes]
+        workers = f"{max(each or math.inf for each in needed):,} ({pipeline.forest.workers} set)"
+        try:
+            fits = [size.fit(available) for size in sizes]
+            notes = [
+                f"samples {fit.rows:,} rows" for fit, size in zip(fits, sizes, strict=True) if fit.rows < size.rows
+            ]
+            notes += ["streams from the workers' disks"] * any(fit.external for fit in fits)
+        except InputError:
+            fits, notes = [Fit(size.rows, False) for size in sizes], ["does not fit: training would be refused"]
+        size, fit = max(zip(sizes, fits, strict=True), key=lambda pair: pair[0].worker_bytes(pair[1]))
+        notes.append(f"{size.costs(fit.external).histograms / GB:,.2f} GB of histograms")
+        yield StagePlan(engine, 0, size.worker_bytes(fit), DRIVER_BYTES, workers, "; ".join(notes))
+
+    test_part = shard if pipeline.data.test else size_estimate.part_rows(size_estimate.rows["test"])
+    worker = PROCESS_BYTES + 3 * layout.table.nbytes + test_part * (4 * columns + 3 * text)
+    yield StagePlan("evaluate", 0, worker, DRIVER_BYTES + 1.6 * tables + 4 * layout.table.nbytes, tasks)
+
+
+def plan_pipeline(pipeline: Pipeline, memory_gb: float | None = None) -> list[StagePlan]:
+    """For workers with `memory_gb` each, by default this machine's. Without listed features it samples rows too."""
+    features = pipeline.features
+    if features.columns:
+        files = {split: files_of(pipeline, source) for split, source in pipeline.data.sources.items()}
+        check_columns([file for found in files.values() for file in found], pipeline.data.columns + features.columns)
+        inputs = Inputs(features.text, [], features.category, features.numeric, features.timestamp)
+    else:
+        pipeline, files, inputs = check_pipeline(pipeline)
+    if not any(file.rows for file in files["train"]):
+        raise InputError(f"{pipeline.data.train} has no rows.")
+    available = memory_gb * GB if memory_gb else local_memory()
+    return list(
+        _stages(guessed_size_estimate(pipeline, inputs, files, True), _text_bytes(files["train"], inputs), available)
+    )
+
+
+def print_plan(stages: Sequence[StagePlan]) -> None:
+    rows = [
+        {
+            "stage": stage.name,
+            "storage, GB": f"{stage.stored / GB:,.2f}",
+            "memory a worker, GB": f"{stage.worker / GB:,.2f}",
+            "driver, GB": f"{stage.driver / GB:,.2f}",
+            "workers needed": stage.workers,
+            "": stage.note,
+        }
+        for stage in stages
+    ]
+    total = sum(stage.stored for stage in stages) / GB
+    print_table(
+        rows, f"An estimate, on the high side where IDs and combinations are few. Storage in all: {total:,.2f} GB."
+    )

@@ -1,0 +1,1 @@
+"""A whole training: its checks, its stages in order, and what it saves."""
