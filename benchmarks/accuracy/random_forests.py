@@ -12,10 +12,10 @@ from scipy.special import logit
 
 import embedforest
 from embedforest.datasets.parts import matrix_of, parts_of, weighted_labels_of
-from embedforest.forests.boosting import BinnedPart, BinnedRows, ForestJob
 from embedforest.forests.engines import EMBEDDED
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.engine import TREES, grow_trees
+from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.runtime.run import Stage
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.selection.scoring import stack_bin_indices

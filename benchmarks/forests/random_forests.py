@@ -15,9 +15,9 @@ from sklearn.ensemble import RandomForestClassifier
 
 from benchmarks.forests.exact_trees import generated_rows
 from embedforest.features.quantising import quantile_edges, quantise
-from embedforest.forests.boosting import BinnedPart, BinnedRows, ForestJob
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.engine import fit_random_forest
+from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.runtime.executor import open_executor
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.spec import RandomForest

@@ -14,10 +14,9 @@ import numpy as np
 
 from benchmarks.scale.common import S3, LocalCluster, write_parquet
 from embedforest import storage
-from embedforest.forests.boosting import BinnedPart, BinnedRows, ForestJob, fit_forest
-from embedforest.forests.engines import TABULAR
+from embedforest.forests.engines import TABULAR, fit_forest
+from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.reporting.tables import print_table
-from embedforest.runtime.run import open_run
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.spec import load_pipeline
 from embedforest.stages.embed import embed
@@ -30,6 +29,7 @@ from embedforest.tables.synthetic import SyntheticLog
 from embedforest.tasks.metrics import WeightedLabels
 from embedforest.tasks.target import Target
 from embedforest.training.checks import check_pipeline
+from embedforest.training.pipeline import open_run
 
 COLUMNS, PART_ROWS = 512, 25_000
 TECHNIQUES = {

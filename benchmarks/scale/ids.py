@@ -11,11 +11,11 @@ import pyarrow as pa
 from benchmarks.scale.common import S3, LocalCluster, write_parquet
 from embedforest import storage
 from embedforest.reporting.tables import print_table
-from embedforest.runtime.run import open_run
 from embedforest.spec import load_pipeline
 from embedforest.stages.fit_features import featuriser_of, fit_features
 from embedforest.stages.prepare import prepare
 from embedforest.training.checks import check_pipeline
+from embedforest.training.pipeline import open_run
 
 COLUMNS, FILE_ROWS = [f"id_{column}" for column in range(10)], 1_000_000
 RECURRING = 20_000  # IDs of one more column, each of which is in about a dozen rows of a shard

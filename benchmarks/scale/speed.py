@@ -32,7 +32,6 @@ from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.layout import plan_embedding
 from embedforest.network.optimiser import Stepper
 from embedforest.reporting.tables import print_table
-from embedforest.runtime.run import open_run
 from embedforest.spec import load_pipeline
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features, schema_of
@@ -40,6 +39,7 @@ from embedforest.stages.network import example_readers
 from embedforest.stages.prepare import prepare
 from embedforest.tables.synthetic import SyntheticLog
 from embedforest.training.checks import check_pipeline
+from embedforest.training.pipeline import open_run
 
 DENSE, BATCH, EPOCHS, ROUNDS, WORKERS = 300, 1_024, 2, 100, 2
 SETTINGS = [*PAPER_SHAPE, "features.category=[]", "features.timestamp=[]", "data.time=null"]

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from benchmarks.scale.common import PAPER_SHAPE, S3, LocalCluster, generated
 from embedforest.reporting.tables import print_table
-from embedforest.runtime.run import open_run
 from embedforest.spec import load_pipeline
 from embedforest.training.checks import check_pipeline
-from embedforest.training.pipeline import begin, train_stages
+from embedforest.training.pipeline import begin, open_run, train_stages
 
 TARGET = 1.6
 # The batch is that of a billion rows. Nothing stops early.

@@ -11,12 +11,11 @@ from embedforest import storage
 from embedforest.model.latency import measure_latency
 from embedforest.reporting.tables import print_table
 from embedforest.runtime.executor import local_cores
-from embedforest.runtime.run import open_run
 from embedforest.selection.candidates import Candidates
 from embedforest.spec import load_pipeline
 from embedforest.tables.sources import first_rows
 from embedforest.training.checks import check_pipeline
-from embedforest.training.pipeline import begin, train_stages
+from embedforest.training.pipeline import begin, open_run, train_stages
 
 ROWS = 20_000
 

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from embedforest import storage
 from embedforest.errors import InputError
@@ -18,8 +18,21 @@ from embedforest.errors import InputError
 MAX_COLUMNS = 4_000
 ROUNDS = 2_000
 KINDS = ("text", "category", "numeric", "timestamp")
+# Each forest engine's `Trainer`, by name so that no library is imported until its engine is used.
+ENGINES = {
+    "lightgbm": "embedforest.forests.lightgbm_engine:LightGBM",
+    "xgboost": "embedforest.forests.xgboost_engine:XGBoost",
+    "random": "embedforest.forests.random.engine:RandomForest",
+}
 
-Engine = Literal["lightgbm", "xgboost", "random"]
+
+def _registered(engine: str) -> str:
+    if engine not in ENGINES:
+        raise ValueError(f"should be {' or '.join(map(repr, ENGINES))}.")
+    return engine
+
+
+Engine = Annotated[str, AfterValidator(_registered)]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(gt=0, lt=0.5)]
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -29,13 +42,17 @@ Names = Annotated[list[str], _OneOrMore]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
+    @classmethod
+    def _keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, Mapping) else ():
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key), cls.model_fields, 1)
-                hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(cls.model_fields)}."
+            if key not in cls._keys():
+                close = difflib.get_close_matches(str(key), cls._keys(), 1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(cls._keys())}."
                 raise ValueError(f"unknown setting {key!r}. {hint}")
         return {} if given is None else given
 
@@ -119,23 +136,28 @@ class RandomForest(Section):
 
 
 class Forest(Section):
+    model_config = ConfigDict(extra="allow")  # every registered engine may have a section under its name
+
     engine: Annotated[list[Engine], _OneOrMore, Field(min_length=1)] = ["lightgbm"]
     workers: Count = 1
     rows: Literal["held_out", "all"] = "held_out"
     held_out_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    rounds: Count | dict[Literal["lightgbm", "xgboost"], Count] = ROUNDS
+    rounds: Count | dict[Engine, Count] = ROUNDS
     patience: Count = 40
     lightgbm: dict[str, Any] = {}
     xgboost: dict[str, Any] = {}
     random: RandomForest = RandomForest()
     memory_gb: Annotated[float, Field(gt=0)] | None = None
 
-    def rounds_of(self, engine: Any) -> int:
+    def rounds_of(self, engine: str) -> int:
         return self.rounds.get(engine, ROUNDS) if isinstance(self.rounds, dict) else self.rounds
 
-    @property
-    def xgboost_on_gpu(self) -> bool:
-        return "xgboost" in self.engine and self.xgboost.get("device", "cpu") != "cpu"
+    def params_of(self, engine: str) -> Any:
+        return getattr(self, engine, {})
+
+    @classmethod
+    def _keys(cls) -> list[str]:
+        return list(cls.model_fields | ENGINES)
 
 
 class Refine(Section):
@@ -201,10 +223,6 @@ class Pipeline(Section):
     def workers(self) -> int:
         """The size of the largest worker group."""
         return max(self.network.workers, self.forest.workers)
-
-    @property
-    def gpus(self) -> int:
-        return max(self.network.workers * self.network.gpu, self.forest.workers * self.forest.xgboost_on_gpu)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -12,9 +12,11 @@ import pytest
 import xgboost
 
 from embedforest import ExactTree, Forest, InputError, RunError, spec
-from embedforest.forests import boosting
-from embedforest.forests.engines import check_settings
+from embedforest.forests.engines import check_settings, fit_forest
+from embedforest.forests.trainer import Fitted, Trainer
 from embedforest.runtime.worker_group import WorkerGroup
+from embedforest.trees import Nodes
+from embedforest.trees.nodes import MISSING_RIGHT
 from tests.runtime.test_distributed import forest_job, sample
 
 
@@ -42,6 +44,48 @@ def test_a_parameter_that_would_mislead_is_refused(engine, params, message):
         check_settings(spec.Forest(**{engine: params}))
 
 
+class Stump(Trainer):
+    """One split, at a column's mean bin index, with the mean residual on each side."""
+
+    def check(self, params):
+        if set(params) != {"column"}:
+            raise InputError("forest.stump takes one setting, column.")
+
+    def fit(self, job, worker_group):
+        column = np.concatenate([part.read() for part in job.train.parts])[:, job.params["column"]]
+        residuals, right = job.train.labelled.labels - job.train.offset[:, 0], column > column.mean()
+        links = {
+            "feature": [job.params["column"], -1, -1],
+            "threshold": [column.mean(), 0, 0],
+            "missing": [MISSING_RIGHT, -1, -1],
+            "left": [1, -1, -1],
+            "right": [2, -1, -1],
+            "value": [0, residuals[~right].mean(), residuals[right].mean()],
+            "cover": [len(right), (~right).sum(), right.sum()],
+            "gain": [1.0, 0, 0],
+        }
+        fields, first = {name: np.array(each) for name, each in links.items()}, np.zeros(1, int)
+        return Fitted(Forest(Nodes.from_links(fields, first, first, np.zeros(1), len(job.bin_counts))), [])
+
+
+def test_a_new_engine_is_one_class_and_one_line(fit, monkeypatch):
+    monkeypatch.setitem(spec.ENGINES, "stump", f"{__name__}:Stump")
+    x = np.random.default_rng(0).choice([-1.0, 1.0], 2_000)
+    table, settings = {"x": x, "y": 3.0 * (x > 0)}, ["forest.engine=stump"]
+    with pytest.raises(InputError, match="takes one setting"):
+        fit(table, {"numeric": "x"}, "regression", [*settings, "forest.stump.depth=2"])
+    settings += ["forest.stump.column=0", "serving.model=forest_without_embeddings"]
+    report, model = fit(table, {"numeric": "x"}, "regression", settings)
+    assert report["models"]["two_step_stump"]["loss"] < 0.5
+    assert model.n_trees == 1
+    assert model.predict({"x": [-1.0, 1.0]}) == pytest.approx([0, 3], abs=0.01)
+
+
+def test_rounds_are_refused_for_an_engine_that_has_none():
+    with pytest.raises(InputError, match="names random"):
+        check_settings(spec.Forest(rounds={"random": 5}))
+
+
 def binary_job(engine, params):
     job = forest_job(engine, "binary", sample("binary", 2_000, 0), sample("binary", 500, 1), params)
     return replace(job, rounds=8)
@@ -57,13 +101,13 @@ def binary_job(engine, params):
 )
 def test_an_accepted_parameter_changes_the_trees(engine, params):
     check_settings(spec.Forest(**{engine: params}))
-    with_it, without = (boosting.fit_forest(binary_job(engine, each), WorkerGroup())[1] for each in (params, {}))
+    with_it, without = (fit_forest(binary_job(engine, each), WorkerGroup())[1] for each in (params, {}))
     assert with_it != without
 
 
 def test_xgboost_does_not_fall_back_from_a_gpu_in_silence():
     with pytest.raises(InputError, match="finds none"):
-        boosting.fit_forest(binary_job("xgboost", {"device": "cuda"}), WorkerGroup())
+        fit_forest(binary_job("xgboost", {"device": "cuda"}), WorkerGroup())
 
 
 def test_parallel_trees_are_all_kept_after_a_resume(tmp_path, monkeypatch):
@@ -71,11 +115,11 @@ def test_parallel_trees_are_all_kept_after_a_resume(tmp_path, monkeypatch):
         if step == 8:
             raise RunError
 
-    monkeypatch.setattr(boosting, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("embedforest.runtime.checkpoint.CHECKPOINT_SECONDS", 0)
     job = replace(binary_job("xgboost", {"num_parallel_tree": 3}), checkpoint=str(tmp_path / "forest.npz"))
     with pytest.raises(RunError):
-        boosting.fit_forest(job, WorkerGroup(point=die))
-    assert boosting.fit_forest(job, WorkerGroup())[0].n_trees == 8 * 3
+        fit_forest(job, WorkerGroup(point=die))
+    assert fit_forest(job, WorkerGroup())[0].n_trees == 8 * 3
 
 
 @pytest.mark.parametrize("library", ["lightgbm", "xgboost", "exact"])

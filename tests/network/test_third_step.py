@@ -40,7 +40,7 @@ NAMES = ("two_step_{}", "three_step_{}", "three_step_{}_hardened")
     ],
 )
 def test_every_task_and_engine_gains_and_is_served_as_reported(fit, task, engine, features, more):
-    (train, y), (test, labelled) = small_log(), small_log(500, 1)
+    (train, y), (test, labelled) = small_log(8_000 if task == "binary" else 3_000), small_log(500, 1)
     if task != "regression":
         y, labelled = (np.digitize(each, [1.3] if task == "binary" else [1, 2]) for each in (y, labelled))
     settings = [*UNDERFIT, f"forest.engine={engine}", f"serving.model=three_step_{engine}", *more]
@@ -153,7 +153,7 @@ def test_it_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):
         if step == 4:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("embedforest.network.refining.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("embedforest.runtime.checkpoint.CHECKPOINT_SECONDS", 0)
     whole, points = refine_clicks(clicks[0], tmp_path / "whole", WorkerGroup()), []
     with pytest.raises(KeyboardInterrupt):
         refine_clicks(clicks[0], tmp_path, WorkerGroup(point=interrupt))

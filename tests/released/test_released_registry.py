@@ -72,6 +72,12 @@ def test_retraining_goes_on_from_it_and_rolls_back_to_it(network):
     assert scores_as_released()
 
 
+def test_mlflow_loads_it_in_a_process_that_has_imported_this_package():
+    rows = pq.read_table("log/date=2024-01-10/part.parquet").to_pandas()
+    scores = quiet_mlflow().pyfunc.load_model(CHAMPION).predict(rows)
+    np.testing.assert_allclose(scores, json.loads(Path("last_day_scores.json").read_text()), atol=1e-6)
+
+
 def test_changed_and_new_columns_wait_to_be_accepted():
     """The released champion has no profile of its columns, and its successor has one."""
     rewrite("amount", lambda values: 100 * values)

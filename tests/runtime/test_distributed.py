@@ -16,7 +16,9 @@ import pytest
 
 import embedforest
 from embedforest import InputError, RunError, spec, storage
-from embedforest.forests.boosting import BinnedPart, BinnedRows, ForestJob, default_shape, engine_module, fit_forest
+from embedforest.forests.boosting import default_shape
+from embedforest.forests.engines import fit_forest, trainer_of
+from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.tasks.metrics import WeightedLabels, loss, training_losses
 from embedforest.tasks.target import Target
@@ -74,7 +76,7 @@ def sample(task, rows, seed):
 
 
 def _fit_own(jobs, worker_group):
-    return fit_forest(jobs[worker_group.rank], worker_group)
+    return fit_forest(jobs[worker_group.rank], worker_group)[:2]
 
 
 @pytest.mark.parametrize("task", TARGETS)
@@ -83,7 +85,7 @@ def test_our_scores_equal_the_trainers(engine, task):
     job = forest_job(engine, task, sample(task, 3_000, 0), valid := sample(task, 500, 1))
     offset = np.random.default_rng(0).normal(size=job.valid.offset.shape).astype(np.float32)
     job = replace(job, valid=replace(job.valid, offset=offset))
-    with engine_module(engine).booster(job, default_shape(3_000, 3, True), WorkerGroup()) as booster:
+    with trainer_of(engine).booster(job, default_shape(3_000, 3, True), WorkerGroup()) as booster:
         theirs = [booster.add_round() for _ in range(40)][-1]
         ours = booster.forest(booster.n_rounds()).predict_binned(valid[0].astype(np.uint8)) + offset
     assert np.abs(ours - offset).max() > 0.1
@@ -260,7 +262,7 @@ def test_lightgbm_bundles_each_category_by_itself(tmp_path):
 
 @pytest.mark.parametrize(("engine", "params"), [("lightgbm", {"max_leaves": 2}), ("xgboost", {"max_depth": 1})])
 def test_an_engines_own_parameters_are_passed_through(engine, params):
-    forest, _ = fit_forest(
+    forest, _, _ = fit_forest(
         forest_job(engine, "binary", sample("binary", 9_000, 0), sample("binary", 500, 1), params), WorkerGroup()
     )
     assert len(forest.nodes.feature) == 3 * forest.n_trees
@@ -392,7 +394,7 @@ def test_the_network_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):
         if os.path.exists(job.checkpoint):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("embedforest.runtime.checkpoint.CHECKPOINT_SECONDS", 0)
     job, _ = network_job(clicks[0], str(tmp_path / "checkpoint.pt"))
     whole = loop.fit_network(replace(job, checkpoint=str(tmp_path / "other.pt")), WorkerGroup())[1]
     with pytest.raises(KeyboardInterrupt):

@@ -21,13 +21,14 @@ from embedforest import InputError, RunError, spec, storage
 from embedforest.commands.clean import clean
 from embedforest.datasets import shuffle
 from embedforest.datasets.key_counts import most_frequent
-from embedforest.forests import boosting
+from embedforest.forests.engines import fit_forest
 from embedforest.runtime import executor, limits, lock
 from embedforest.runtime import run as runs
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.sizing.budget import GB, ForestSize
 from embedforest.sizing.plan import plan_pipeline
 from embedforest.tracking import lineage
+from embedforest.training.pipeline import open_run
 from tests.conftest import command
 from tests.runtime.test_distributed import ENGINES, forest_job, sample
 
@@ -112,7 +113,7 @@ def test_a_lease_that_cannot_be_renewed_ends_a_run_that_hangs(bucket, monkeypatc
 
 
 def test_a_failed_map_goes_on_from_its_checkpoint_and_a_redone_stage_outdates_the_next(folder, monkeypatch):
-    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("embedforest.runtime.checkpoint.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(executor, "MAX_THREADS", 1)
     done = []
 
@@ -122,7 +123,7 @@ def test_a_failed_map_goes_on_from_its_checkpoint_and_a_redone_stage_outdates_th
             raise RunError("lost")
         return number * 10
 
-    with runs.open_run(PIPELINE, folder) as run:
+    with open_run(PIPELINE, folder) as run:
 
         def both():
             first = run.stage(
@@ -146,7 +147,7 @@ def test_a_lasting_failure_ends_in_advice(folder, error, attempts):
         calls.append(1)
         raise error
 
-    with pytest.raises(RunError, match="same command again"), runs.open_run(PIPELINE, folder) as run:
+    with pytest.raises(RunError, match="same command again"), open_run(PIPELINE, folder) as run:
         run.step("step", work)
     assert len(calls) == attempts
 
@@ -219,7 +220,7 @@ def test_the_shuffle_brings_every_row_to_its_shard_once_in_small_jobs(tmp_path, 
     table = pa.table({"group": np.random.default_rng(0).integers(1 << 63, size=200 * shards, dtype=np.uint64)})
     moving = shuffle.Shuffle(str(tmp_path), shards)
     spills = [moving.partition(str(at), table.slice(at, 200), 0, shards) for at in range(0, len(table), 200)]
-    with runs.open_run(PIPELINE, str(tmp_path)) as run:
+    with open_run(PIPELINE, str(tmp_path)) as run:
         streams = moving.finish(run, "partition", spills, 200, lambda *_: None)
     groups = table["group"].to_numpy()
     assert max(map(len, streams)) <= 3
@@ -241,17 +242,17 @@ def test_a_forest_that_dies_at_round_10_of_20_ends_with_20_trees(engine, tmp_pat
         if step == 10:
             raise RunError
 
-    monkeypatch.setattr(boosting, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("embedforest.runtime.checkpoint.CHECKPOINT_SECONDS", 0)
     every_column = {"feature_fraction" if engine == "lightgbm" else "colsample_bytree": 1}
     job = replace(
         forest_job(engine, "multiclass", sample("multiclass", 3_000, 0), sample("multiclass", 500, 1)), rounds=20
     )
     job, steps = replace(job, params=every_column, has_fields=False), []
-    whole, expected = boosting.fit_forest(job, WorkerGroup())
+    whole, expected, _ = fit_forest(job, WorkerGroup())
     job = replace(job, checkpoint=str(tmp_path / "forest.npz"))
     with pytest.raises(RunError):
-        boosting.fit_forest(job, WorkerGroup(point=die))
-    forest, curve = boosting.fit_forest(job, WorkerGroup(point=lambda _, step, __: steps.append(step)))
+        fit_forest(job, WorkerGroup(point=die))
+    forest, curve, _ = fit_forest(job, WorkerGroup(point=lambda _, step, __: steps.append(step)))
     assert (steps, forest.n_trees) == (list(range(11, 21)), 20 * 3)
     assert curve == pytest.approx(expected, rel=1e-4)
     bin_indices = job.valid.parts[0].read()
@@ -265,8 +266,8 @@ def test_arrays_read_back_under_just_their_names(tmp_path):
 
 def test_xgboost_grows_the_same_trees_from_external_memory():
     job = forest_job("xgboost", "binary", sample("binary", 3_000, 0), sample("binary", 500, 1))
-    streamed = boosting.fit_forest(replace(job, external=True, rounds=15), WorkerGroup())[1]
-    assert streamed == pytest.approx(boosting.fit_forest(replace(job, rounds=15), WorkerGroup())[1], rel=1e-5)
+    streamed = fit_forest(replace(job, external=True, rounds=15), WorkerGroup())[1]
+    assert streamed == pytest.approx(fit_forest(replace(job, rounds=15), WorkerGroup())[1], rel=1e-5)
 
 
 def size(engine, rows=10**9, **settings):
@@ -346,7 +347,7 @@ def test_torch_gets_its_own_process_where_it_cannot_share_one(monkeypatch, reque
     import os
 
     monkeypatch.setattr(executor, "ISOLATE_TORCH", True)
-    monkeypatch.setenv("PYTHONPATH", str(request.path.parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
     points, alone = [], executor.Executor()
     assert (
         alone.worker_group(_which_process, 1, print, on_point=lambda *point: points.append(point), torch=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -80,7 +81,7 @@ def edit(path, change):
         (lambda at: next(at.glob("featuriser.index*")).unlink(), "damaged.*featuriser.index"),
         (lambda at: edit(at / "model.json", lambda data: data[:99]), "damaged"),
         (lambda at: edit(at / "model.json", lambda data: data.replace(b'"binary"', b'"ranking"')), "checksum"),
-        (lambda at: edit(at / "model.json", lambda data: data.replace(b'version": 1', b'version": 2')), "Upgrade"),
+        (lambda at: edit(at / "model.json", lambda data: re.sub(rb'version": \d+', b'version": 99', data)), "Upgrade"),
         (lambda at: (at / "model.json").unlink(), "no model at"),
     ],
 )

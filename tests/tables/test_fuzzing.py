@@ -205,6 +205,8 @@ def test_a_forest_with_edited_numbers_is_refused_or_scores_safely(library):
             save_raw=lambda _, edited=edited: edited,
             num_model_per_iteration=lambda: 1,
             num_feature=lambda: 4,
+            feature_name=list,
+            feature_names=None,
         )
         with suppress(InputError):
             forest = getattr(Forest, f"from_{library}")(stand_in)

@@ -13,10 +13,12 @@ from embedforest import InputError, spec, storage
 from embedforest.commands.clean import clean
 from embedforest.commands.generate import generate
 from embedforest.commands.predict import predict_files
-from embedforest.runtime.run import open_run
+from embedforest.jobs.schedule import schedule
+from embedforest.retraining.retrain import retrain
 from embedforest.tables.listing import list_files
 from embedforest.tables.synthetic import SyntheticLog
 from embedforest.training.outputs import check_retraining_folder
+from embedforest.training.pipeline import open_run
 
 PIPELINE = spec.load_pipeline({"data": {"train": "none", "label": "y"}})
 
@@ -140,6 +142,16 @@ def test_retraining_takes_its_own_folder_but_not_one_with_a_users_file(folder, n
     write(f"{folder}/{name}")
     with pytest.raises(InputError, match=name):
         check_retraining_folder(f"{folder}/tick.json", f"{folder}/_tick")
+
+
+@pytest.mark.parametrize("name", ["tick.json", "_tick/notes.txt", "schedule.json"])
+def test_retrain_and_schedule_stop_before_they_would_replace_a_users_file(tmp_path, name):
+    file, out = str(tmp_path / "pipeline.yaml"), str(tmp_path / "out")
+    write(file, b"data: {train: none, label: y}")
+    write(f"{out}/{name}")
+    with pytest.raises(InputError, match=f"{name} would be"):
+        schedule(file, out, [], "0 3 * * *", None) if name == "schedule.json" else retrain(file, out)
+    assert read(f"{out}/{name}") == b"mine"
 
 
 def test_a_run_refuses_a_folder_inside_its_own_data(tmp_path):

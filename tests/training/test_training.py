@@ -15,6 +15,7 @@ from sklearn import metrics
 
 import embedforest
 from embedforest import InputError
+from embedforest.commands.predict import predict_files
 from embedforest.tasks.metrics import entropy
 from embedforest.tracking.registry import quiet_mlflow
 from tests.conftest import QUICK, command
@@ -104,13 +105,14 @@ def test_a_failed_predict_leaves_the_old_output(clicks, tmp_path):
     folder, _ = clicks
     test = pq.read_table(folder / "test.parquet").to_pandas().assign(price="dear")
     test.to_parquet(tmp_path / "in.parquet")
-    (tmp_path / "p.parquet").write_text("old")
+    predict_files(str(folder / "out/model"), str(folder / "test.parquet"), str(tmp_path / "p.parquet"))
+    old = (tmp_path / "p.parquet").read_bytes()
     done = command("predict", folder / "out/model", tmp_path / "in.parquet", "--out", tmp_path / "p.parquet")
     assert done.returncode == 1
     assert "in.parquet: Column 'price' should hold numbers" in done.stderr
     assert "Traceback" not in done.stderr
     assert sorted(os.listdir(tmp_path)) == ["in.parquet", "p.parquet"]
-    assert (tmp_path / "p.parquet").read_text() == "old"
+    assert (tmp_path / "p.parquet").read_bytes() == old
 
 
 def test_the_benchmark_command_logs_its_table(clicks):

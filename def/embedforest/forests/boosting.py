@@ -2,60 +2,26 @@
 
 import hashlib
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from embedforest import storage
+from embedforest import spec, storage
 from embedforest.errors import InputError
-from embedforest.runtime.worker_group import CHECKPOINT_SECONDS, WorkerGroup
+from embedforest.forests.trainer import BinnedPart as BinnedPart
+from embedforest.forests.trainer import BinnedRows, Fitted, ForestJob, Trainer
+from embedforest.runtime.checkpoint import Checkpoint
+from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.tasks.metrics import WeightedLabels, training_losses
-from embedforest.tasks.target import Target, group_numbers, within_groups
+from embedforest.tasks.target import group_numbers, within_groups
 from embedforest.trees import Forest
 
 MIN_GAIN = 1e-4  # patience is renewed only when the loss has fallen by this share
-
-
-class BinnedPart(NamedTuple):
-    rows: int
-    read: Callable[[], np.ndarray]  # uint8 (rows, columns)
-
-
-@dataclass(frozen=True)
-class BinnedRows:
-    """One worker's rows. Their bin indices are read a part at a time, so only the trainer's binned copy is ever
-    whole.
-    """
-
-    parts: Sequence[BinnedPart]
-    labelled: WeightedLabels
-    offset: np.ndarray  # float32 (rows, outputs): the score that boosting starts from
-
-    def __len__(self) -> int:
-        return len(self.offset)
-
-
-@dataclass(frozen=True)
-class ForestJob:
-    name: str
-    engine: str
-    target: Target
-    train: BinnedRows
-    valid: BinnedRows
-    bin_counts: np.ndarray  # how many bin indices each column takes
-    params: Mapping[str, Any]  # the user's, in the engine's own words
-    rounds: int
-    patience: int
-    seed: int
-    has_fields: bool = True  # whether any column comes from texts or IDs
-    one_hots: Sequence[np.ndarray] = ()  # groups of columns of which at most one is 1 in a row, and the rest 0
-    external: bool = False  # keep the binned rows on the worker's disk; only XGBoost can
-    checkpoint: str = ""
 
 
 class Shape(NamedTuple):
@@ -66,13 +32,6 @@ class Shape(NamedTuple):
     column_share: float
     l2: float
     random_thresholds: bool  # try one random threshold a column; only LightGBM can
-
-
-class Footprint(NamedTuple):
-    """The bytes that an engine holds on each worker."""
-
-    row: float  # for a row's binned bin indices
-    histograms: float
 
 
 class Booster(Protocol):
@@ -87,7 +46,7 @@ class Booster(Protocol):
 
 
 def default_shape(rows: int, columns: int, has_fields: bool) -> Shape:
-    """More rows get larger trees and longer steps. On few rows, counting features are too noisy for exact cuts."""
+    """More rows get larger trees and longer steps. On few rows, counts are too noisy for exact thresholds."""
     return Shape(
         leaves=int(np.clip(math.sqrt(rows) / 8, 4, 255)),
         learning_rate=float(np.clip(0.06 * (rows / 50_000) ** 0.3, 0.04, 0.15)),
@@ -103,15 +62,8 @@ def ranking_objective(labelled: WeightedLabels) -> Callable[[np.ndarray, Any], t
     return lambda raw, _: (within_groups(raw.ravel() - labelled.labels, group) * labelled.weights, labelled.weights)
 
 
-def engine_module(engine: str) -> Any:
-    """Each has `check_params(params)`, `footprint(params, shape, bin_counts)` and `booster(job, shape,
-    worker_group)`.
-    """
-    return import_module(f"embedforest.forests.{engine}_engine")
-
-
 @dataclass
-class _Progress:
+class _State:
     """What a checkpoint holds."""
 
     forest: Forest  # every round so far
@@ -125,7 +77,7 @@ class _Progress:
         )
 
     @classmethod
-    def load(cls, url: str) -> "_Progress":
+    def load(cls, url: str) -> "_State":
         arrays = storage.read_arrays(url)
         curve, at = arrays.pop("curve").tolist(), arrays.pop("at").tolist()
         return cls(Forest.from_arrays(arrays), curve, *at)
@@ -137,10 +89,21 @@ def _after(forest: Forest, rows: BinnedRows) -> BinnedRows:
     return replace(rows, offset=rows.offset + np.concatenate(scores))
 
 
-def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, list[float]]:
+class BoostingTrainer(Trainer):
+    boosts = True
+
+    @abstractmethod
+    def booster(self, job: ForestJob, shape: Shape, worker_group: WorkerGroup) -> AbstractContextManager[Booster]:
+        """The library, ready to grow its first round."""
+
+    def fit(self, job: ForestJob, worker_group: WorkerGroup) -> Fitted:
+        return _boost(self, job, worker_group)
+
+
+def _boost(trainer: BoostingTrainer, job: ForestJob, worker_group: WorkerGroup) -> Fitted:
     """The forest at its best round, which may be round 0, and the validation loss at each round.
 
-    After a checkpoint, a new booster goes on from the scores of the trees in it, so both engines resume alike.
+    After a checkpoint, a new booster goes on from the scores of the trees in it, so every library resumes alike.
     """
     shard_rows = worker_group.gather(len(job.train))
     if not min(shard_rows):
@@ -156,16 +119,15 @@ def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, list[
     def joined(*forests: Forest) -> Forest:
         return Forest.combine([(forest, 1.0, 0) for forest in forests], len(job.bin_counts), np.zeros(n_outputs))
 
-    if worker_group.gather(bool(job.checkpoint) and storage.exists(job.checkpoint))[0]:
-        state = _Progress.load(job.checkpoint)
+    checkpoint = Checkpoint(job.checkpoint, worker_group, _State.load, lambda url, state: state.save(url))
+    if state := checkpoint.load():
         train, valid = _after(state.forest, job.train), _after(state.forest, job.valid)
         job = replace(job, train=train, valid=valid, seed=job.seed ^ len(state.curve))
     else:
-        state = _Progress(joined(), [global_loss(job.valid.offset)])
-    earlier, curve, saved_at = state.forest, state.curve, time.monotonic()
+        state = _State(joined(), [global_loss(job.valid.offset)])
+    earlier, curve = state.forest, state.curve
     shape = default_shape(rows, len(job.bin_counts), job.has_fields)
-    engine: AbstractContextManager[Booster] = engine_module(job.engine).booster(job, shape, worker_group)
-    with engine as booster:
+    with trainer.booster(job, shape, worker_group) as booster:
 
         def so_far() -> Forest:
             return joined(earlier, booster.forest(booster.n_rounds())) if booster.n_rounds() else earlier
@@ -179,9 +141,7 @@ def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, list[
             if loss < curve[state.renewed] * (1 - MIN_GAIN):
                 state.renewed = len(curve)
             curve.append(loss)
-            if job.checkpoint and worker_group.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                replace(state, forest=so_far()).save(job.checkpoint)
-                saved_at = time.monotonic()
+            checkpoint.save(lambda: replace(state, forest=so_far()))
             worker_group.point(job.name, len(curve) - 1, loss)
             worker_group.progress(job.name, (len(curve) - 1) * rows, last * rows)
         more = state.best_rounds - earlier.n_trees // n_outputs
@@ -189,4 +149,8 @@ def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, list[
     digest = hashlib.sha256(forest.nodes.threshold.tobytes() + forest.nodes.value.tobytes()).hexdigest()
     if len(set(worker_group.gather(digest))) > 1:
         raise RuntimeError(f"The {job.engine} workers grew different trees, so they did not train together.")
-    return forest, curve
+    return Fitted(forest, curve)
+
+
+def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, list[float]]:
+    return resolve_name(spec.ENGINES[job.engine])().fit(job, worker_group)[:2]

@@ -1,51 +1,45 @@
-"""The one place that tells the boosting libraries from the random engine."""
+"""From an engine's name to its trainer. A library is imported only when its engine is asked for."""
 
-from typing import Any
-
-import numpy as np
+from pkgutil import resolve_name
 
 from embedforest import spec
-from embedforest.forests.boosting import Footprint, ForestJob, default_shape, engine_module, fit_forest
-from embedforest.forests.random.engine import fit_random_forest, random_footprint
+from embedforest.errors import InputError
+from embedforest.forests.trainer import Fitted, ForestJob, Trainer
 from embedforest.runtime.worker_group import WorkerGroup
-from embedforest.trees import Forest
 
-TABULAR, EMBEDDED = "plain", "stack"
+TABULAR, EMBEDDED = "plain", "stack"  # the two sets of trees, as reports name them
+
+
+def trainer_of(engine: str) -> Trainer:
+    return resolve_name(spec.ENGINES[engine])()
+
+
+def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> Fitted:
+    return trainer_of(job.engine).fit(job, worker_group)
 
 
 def check_settings(settings: spec.Forest) -> None:
-    """Those in the libraries' own words, which the pipeline's types can't check."""
-    for engine in ("lightgbm", "xgboost"):
-        if params := getattr(settings, engine):
-            engine_module(engine).check_params(params)
+    """The engines' own settings, which the pipeline's types can't check."""
+    for engine in spec.ENGINES:
+        if params := settings.params_of(engine):
+            trainer_of(engine).check(params)
+        if isinstance(settings.rounds, dict) and engine in settings.rounds and not trainer_of(engine).boosts:
+            raise InputError(f"forest.rounds names {engine}, which doesn't grow its trees in rounds. Remove it there.")
 
 
-def listens_everywhere(engine: str) -> bool:
-    """Whether the engine's workers open ports on every interface, whatever address they are given."""
-    return engine == "xgboost"
+def needs_gpu(settings: spec.Forest, engine: str) -> bool:
+    return trainer_of(engine).needs_gpu(settings.params_of(engine))
+
+
+def boosting_engine(settings: spec.Forest) -> str:
+    """The first of the pipeline's engines that boosts, or else the first such engine that is registered."""
+    return next(engine for engine in (*settings.engine, *spec.ENGINES) if trainer_of(engine).boosts)
 
 
 def tree_sets(settings: spec.Forest, engine: str, tabular_columns: int) -> list[str]:
-    """In the paper's recipe the tabular trees are only the ablation, which one engine gives."""
+    """With `forest.rows: all` the tabular trees are only there for comparison, so only the first engine grows them."""
     if not tabular_columns:
         return [EMBEDDED]
-    if engine == "random" and not settings.random.embeddings:
+    if not trainer_of(engine).reads_embeddings(settings.params_of(engine)):
         return [TABULAR]
     return [TABULAR, EMBEDDED] if settings.rows == "held_out" or engine == settings.engine[0] else [EMBEDDED]
-
-
-def footprint(settings: spec.Forest, engine: str, rows: int, bin_counts: np.ndarray, n_outputs: int) -> Footprint:
-    if engine == "random":
-        return random_footprint(settings.random, rows, len(bin_counts), n_outputs)
-    return engine_module(engine).footprint(
-        getattr(settings, engine), default_shape(rows, len(bin_counts), True), bin_counts
-    )
-
-
-def grow_forest(settings: spec.Forest, job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, dict[str, Any]]:
-    """The trees, and what the stage's manifest keeps about them."""
-    if job.engine == "random":
-        forest, curve, offset_weight = fit_random_forest(job, settings.random, worker_group)
-        return forest, {"curves": curve, "offset_weights": offset_weight}
-    forest, curve = fit_forest(job, worker_group)
-    return forest, {"curves": curve}

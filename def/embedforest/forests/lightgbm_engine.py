@@ -10,21 +10,15 @@ import numpy as np
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import MAX_BINS, MISSING
-from embedforest.forests.boosting import (
-    BinnedPart,
-    BinnedRows,
-    Footprint,
-    ForestJob,
-    Shape,
-    ranking_objective,
-)
+from embedforest.forests.boosting import BoostingTrainer, Shape, default_shape, ranking_objective
 from embedforest.forests.lightgbm_network import networked
 from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
+from embedforest.forests.trainer import BinnedPart, BinnedRows, Footprint, ForestJob
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.trees import Forest
 
 OBJECTIVES = {"binary": "binary", "multiclass": "multiclass", "regression": "regression", "ranking": "none"}
-# One bin for each bin, whatever rows a worker holds.
+# One of LightGBM's bins for each of ours, whatever rows a worker holds.
 BINNING = {"max_bin": MAX_BINS + 2, "min_data_in_bin": 1, "feature_pre_filter": False}
 RESERVED = (
     *BINNING,
@@ -63,34 +57,8 @@ def _uses_goss(named: Mapping[str, Any]) -> bool:
     return "goss" in (named.get("boosting"), named.get("data_sample_strategy"))
 
 
-def check_params(params: Mapping[str, Any]) -> None:
-    named = _by_main_name(params)
-    refuse_harmful("lightgbm", named, RESERVED)
-    effective = {*EFFECTIVE, *(WITH_QUANTISED_GRADIENTS if named.get("use_quantized_grad") else ())}
-    if _uses_goss(named):
-        effective = (effective - {"bagging_fraction", "bagging_freq"}) | set(WITH_GOSS)
-    refuse_ignored("lightgbm", named, effective)
-    if named.get("boosting", "gbdt") not in ("gbdt", "goss"):
-        raise InputError("forest.lightgbm.boosting must be gbdt or goss: the others can't stop early on an offset.")
-    try:
-        quiet = {"verbosity": -1, "num_threads": 1}
-        lightgbm.Booster(named | quiet, lightgbm.Dataset(np.eye(2), [0, 1], params=quiet))
-    except lightgbm.basic.LightGBMError as error:
-        raise InputError(f"forest.lightgbm is not valid: {str(error).strip()}") from None
-
-
-def footprint(params: Mapping[str, Any], shape: Shape, bin_counts: np.ndarray) -> Footprint:
-    """Half a byte for a column of up to 16 bins, else one. Each leaf keeps a histogram of two doubles a bin."""
-    named = _by_main_name(params)
-    copies = 1 + bool(named.get("force_row_wise"))
-    if _uses_goss(named):
-        copies += named.get("top_rate", 0.2) + named.get("other_rate", 0.1)
-    row = np.where(bin_counts < 16, 0.5, 1).sum() * copies
-    return Footprint(float(row), float(named.get("num_leaves", shape.leaves) * (bin_counts + 1).sum() * 16))
-
-
 def _reference_rows(job: ForestJob) -> np.ndarray:
-    """Every code of every column, from which all workers take the same bins and the same bundles.
+    """Every bin index of every column, from which all workers take the same bins and the same bundles.
 
     LightGBM bundles columns that are never set together in these rows. Here that is true of just the columns that
     exclude each other by construction, so bundling loses nothing.
@@ -195,7 +163,35 @@ class _Booster:
         return Forest.from_lightgbm(self.booster).head(rounds * self.n_outputs)
 
 
-@contextmanager
-def booster(job: ForestJob, shape: Shape, worker_group: WorkerGroup) -> Iterator[_Booster]:
-    with ExitStack() as opened:
-        yield _Booster(job, shape, worker_group, opened)
+class LightGBM(BoostingTrainer):
+    max_rows = 2**31 - 1
+
+    def check(self, params: Mapping[str, Any]) -> None:
+        named = _by_main_name(params)
+        refuse_harmful("lightgbm", named, RESERVED)
+        effective = {*EFFECTIVE, *(WITH_QUANTISED_GRADIENTS if named.get("use_quantized_grad") else ())}
+        if _uses_goss(named):
+            effective = (effective - {"bagging_fraction", "bagging_freq"}) | set(WITH_GOSS)
+        refuse_ignored("lightgbm", named, effective)
+        if named.get("boosting", "gbdt") not in ("gbdt", "goss"):
+            raise InputError("forest.lightgbm.boosting must be gbdt or goss: the others can't stop early on an offset.")
+        try:
+            quiet = {"verbosity": -1, "num_threads": 1}
+            lightgbm.Booster(named | quiet, lightgbm.Dataset(np.eye(2), [0, 1], params=quiet))
+        except lightgbm.basic.LightGBMError as error:
+            raise InputError(f"forest.lightgbm is not valid: {str(error).strip()}") from None
+
+    def footprint(self, params: Mapping[str, Any], rows: int, bin_counts: np.ndarray, n_outputs: int) -> Footprint:
+        """Half a byte for a column of up to 16 bins, else one. Each leaf keeps a histogram of two doubles a bin."""
+        shape = default_shape(rows, len(bin_counts), True)
+        named = _by_main_name(params)
+        copies = 1 + bool(named.get("force_row_wise"))
+        if _uses_goss(named):
+            copies += named.get("top_rate", 0.2) + named.get("other_rate", 0.1)
+        row = np.where(bin_counts < 16, 0.5, 1).sum() * copies
+        return Footprint(float(row), float(named.get("num_leaves", shape.leaves) * (bin_counts + 1).sum() * 16))
+
+    @contextmanager
+    def booster(self, job: ForestJob, shape: Shape, worker_group: WorkerGroup) -> Iterator[_Booster]:
+        with ExitStack() as opened:
+            yield _Booster(job, shape, worker_group, opened)

@@ -18,15 +18,9 @@ from xgboost.tracker import RabitTracker
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import MAX_BINS
-from embedforest.forests.boosting import (
-    BinnedPart,
-    BinnedRows,
-    Footprint,
-    ForestJob,
-    Shape,
-    ranking_objective,
-)
+from embedforest.forests.boosting import BoostingTrainer, Shape, default_shape, ranking_objective
 from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
+from embedforest.forests.trainer import BinnedPart, BinnedRows, Footprint, ForestJob
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.trees import Forest
 from embedforest.trees.nodes import MISSING_RIGHT
@@ -55,31 +49,6 @@ ALIASES = {
     "random_state": "seed",
     "n_jobs": "nthread",
 }
-
-
-def check_params(params: Mapping[str, Any]) -> None:
-    """XGBoost only warns about a name it doesn't know, once it trains, so train on two rows."""
-    params = by_main_name("xgboost", params, ALIASES)
-    refuse_harmful("xgboost", params, RESERVED)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            xgboost.train(
-                {**params, "verbosity": 1, "device": "cpu", "nthread": 1}, xgboost.DMatrix(np.eye(2), [0, 1]), 0
-            )
-        except xgboost.core.XGBoostError as error:
-            raise InputError(f"forest.xgboost is not valid: {str(error).splitlines()[0]}") from None
-    for warning in caught:
-        if "are not used" in (message := str(warning.message)):
-            names = message.partition("{")[2].partition("}")[0].strip()
-            raise InputError(f"forest.xgboost sets {names}, which XGBoost doesn't know. Check the spelling.")
-    refuse_ignored("xgboost", params, EFFECTIVE)
-
-
-def footprint(params: Mapping[str, Any], shape: Shape, bin_counts: np.ndarray) -> Footprint:
-    """The bin indices are kept by row and by column. Each node keeps a histogram of two doubles a bin."""
-    leaves = params.get("max_leaves") or (2 ** params["max_depth"] if params.get("max_depth") else shape.leaves)
-    return Footprint(2.0 * len(bin_counts), float(2 * leaves * (bin_counts + 1).sum() * 16))
 
 
 class _Parts(xgboost.DataIter):
@@ -168,9 +137,39 @@ def _communicating(worker_group: WorkerGroup) -> Iterator[None]:
         tracker.wait_for()
 
 
-@contextmanager
-def booster(job: ForestJob, shape: Shape, worker_group: WorkerGroup) -> Iterator[_Booster]:
-    with tempfile.TemporaryDirectory(prefix="embedforest-") as folder, _communicating(worker_group):
-        running = _Booster(job, shape, worker_group, folder)
-        yield running
-        del running.booster, running.train, running.valid  # they remove their own cache files
+class XGBoost(BoostingTrainer):
+    streams = listens_everywhere = True
+
+    def needs_gpu(self, params: Mapping[str, Any]) -> bool:
+        return params.get("device", "cpu") != "cpu"
+
+    def check(self, params: Mapping[str, Any]) -> None:
+        """XGBoost only warns about a name it doesn't know, once it trains, so train on two rows."""
+        params = by_main_name("xgboost", params, ALIASES)
+        refuse_harmful("xgboost", params, RESERVED)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                xgboost.train(
+                    {**params, "verbosity": 1, "device": "cpu", "nthread": 1}, xgboost.DMatrix(np.eye(2), [0, 1]), 0
+                )
+            except xgboost.core.XGBoostError as error:
+                raise InputError(f"forest.xgboost is not valid: {str(error).splitlines()[0]}") from None
+        for warning in caught:
+            if "are not used" in (message := str(warning.message)):
+                names = message.partition("{")[2].partition("}")[0].strip()
+                raise InputError(f"forest.xgboost sets {names}, which XGBoost doesn't know. Check the spelling.")
+        refuse_ignored("xgboost", params, EFFECTIVE)
+
+    def footprint(self, params: Mapping[str, Any], rows: int, bin_counts: np.ndarray, n_outputs: int) -> Footprint:
+        """The bin indices are kept by row and by column. Each node keeps a histogram of two doubles a bin."""
+        shape = default_shape(rows, len(bin_counts), True)
+        leaves = params.get("max_leaves") or (2 ** params["max_depth"] if params.get("max_depth") else shape.leaves)
+        return Footprint(2.0 * len(bin_counts), float(2 * leaves * (bin_counts + 1).sum() * 16))
+
+    @contextmanager
+    def booster(self, job: ForestJob, shape: Shape, worker_group: WorkerGroup) -> Iterator[_Booster]:
+        with tempfile.TemporaryDirectory(prefix="embedforest-") as folder, _communicating(worker_group):
+            running = _Booster(job, shape, worker_group, folder)
+            yield running
+            del running.booster, running.train, running.valid  # they remove their own cache files

@@ -14,6 +14,7 @@ from embedforest.errors import InputError
 from embedforest.runtime.folders import retraining_folder
 from embedforest.runtime.progress import say
 from embedforest.spec import load_pipeline
+from embedforest.training.outputs import has_keys, require_replaceable
 
 NAP_SECONDS = 30.0  # sleeping doesn't count the time that a machine is suspended
 
@@ -45,19 +46,17 @@ def _run_retraining(arguments: Sequence[str]) -> int:
 
 
 def schedule(file: str, out: str | None, overrides: Sequence[str], cron: str | None, timezone: str | None) -> None:
-    """Runs until interrupted. A firing is recorded when its retraining run has ended, so a restart resumes one that
-    hadn't.
-    """
-    pipeline = load_pipeline(file, [*overrides, *[f"retrain.timezone={timezone}"] * bool(timezone)])
-    cron, zone, folder = (
-        cron or pipeline.retrain.cron,
-        pipeline.retrain.timezone,
-        retraining_folder(pipeline, file, out),
-    )
+    """Runs until interrupted. A firing is recorded only when its run has ended, so a restart resumes that run."""
+    pipeline = load_pipeline(file, [*overrides, f"retrain.timezone={timezone}"] if timezone else overrides)
+    cron, zone = cron or pipeline.retrain.cron, pipeline.retrain.timezone
+    folder = retraining_folder(pipeline, file, out)
     if not cron:
         raise InputError("There is no schedule. Give --cron '0 3 * * *', or set retrain.cron.")
     record = f"{folder}/schedule.json"
-    last = datetime.fromisoformat(storage.read_json(record)["fired"]) if storage.exists(record) else datetime.now(UTC)
+    require_replaceable(record, lambda url: has_keys(url, "fired"))
+    last = (
+        datetime.fromisoformat(storage.read_json(record)["fired"]) if has_keys(record, "fired") else datetime.now(UTC)
+    )
     while True:
         due = next_firing(cron, zone, last, datetime.now(UTC))
         try:

@@ -13,7 +13,6 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
@@ -24,6 +23,7 @@ from embedforest.errors import InputError, RunError
 from embedforest.jobs.job import PIPELINE_FILE
 from embedforest.jobs.shipment import pack
 from embedforest.redaction import redacted
+from embedforest.runtime.environment import environment
 from embedforest.runtime.folders import default_out
 from embedforest.runtime.progress import say
 from embedforest.spec import load_pipeline
@@ -98,7 +98,7 @@ class JobsApi:
 
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
         try:
-            with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.address):  # it would outrank the argument
+            with environment(RAY_API_SERVER_ADDRESS=self.address):  # it would outrank the argument
                 client = JobSubmissionClient(self.address, headers=dict(self.headers))
             return client.submit_job(
                 entrypoint=shlex.join(["python", "-m", "embedforest.jobs.job", *arguments]),

@@ -3,7 +3,6 @@
 import copy
 import io
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -17,7 +16,8 @@ from embedforest.features.featuriser import Featuriser
 from embedforest.network.batches import Batcher, Examples
 from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.optimiser import Stepper
-from embedforest.runtime.worker_group import CHECKPOINT_SECONDS, WorkerGroup
+from embedforest.runtime.checkpoint import Checkpoint
+from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.tasks.target import Target
 
 PLATEAU_CUT = 0.3
@@ -48,6 +48,18 @@ def batch_size(rows: int) -> int:
     return 1 << min(max(round(math.log2(max(rows, 1)) / 2), 6), 13)
 
 
+def torch_checkpoint(url: str, worker_group: WorkerGroup, device: torch.device) -> Checkpoint[dict[str, Any]]:
+    def read(url: str) -> Any:
+        with storage.reading(url) as file:
+            return torch.load(io.BytesIO(file.read()), device, weights_only=True)
+
+    def write(url: str, state: dict[str, Any]) -> None:
+        with storage.writing(url) as file:
+            torch.save(state, file)
+
+    return Checkpoint(url, worker_group, read, write)
+
+
 def fit_network(job: NetworkJob, worker_group: WorkerGroup) -> tuple[DeepCrossing, list[float]]:
     torch.manual_seed(job.seed)
     model = DeepCrossing(job.settings, job.layout, job.featuriser)
@@ -75,13 +87,12 @@ def fit_model(model: DeepCrossing, job: NetworkJob, worker_group: WorkerGroup) -
         total, weight = worker_group.sum(float(losses), weight)
         return float(total / max(weight, 1e-300))
 
-    if worker_group.gather(storage.exists(job.checkpoint))[0]:
-        with storage.reading(job.checkpoint) as file:
-            state: dict[str, Any] = torch.load(io.BytesIO(file.read()), model.table.device, weights_only=True)
+    checkpoint = torch_checkpoint(job.checkpoint, worker_group, model.table.device)
+    if state := checkpoint.load() or {}:
         stepper.load_state_dict(copy.deepcopy(state["best"]))
     else:
         state = {"best": copy.deepcopy(stepper.state_dict()), "curve": [validation_loss()], "plateaus": 0}
-    curve, saved_at = state["curve"], time.monotonic()
+    curve = state["curve"]
     batches = batcher.endless(
         job.train, max(global_batch // worker_group.size, 1), [job.seed, worker_group.rank, len(curve)]
     )
@@ -99,8 +110,5 @@ def fit_model(model: DeepCrossing, job: NetworkJob, worker_group: WorkerGroup) -
             state["best"] = copy.deepcopy(stepper.state_dict())
         else:
             stepper.load_state_dict(copy.deepcopy(state["best"]))
-        if worker_group.rank == 0 and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-            with storage.writing(job.checkpoint) as file:
-                torch.save(state, file)
-            saved_at = time.monotonic()
+        checkpoint.save(lambda: state)
     return curve

@@ -5,9 +5,7 @@ validation rows, and leaves the model at its best check, or where it started.
 """
 
 import copy
-import io
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from embedforest import spec, storage
+from embedforest import spec
 from embedforest.model.model import Model
 from embedforest.network.batches import Batcher, Examples
 from embedforest.network.fuzzy_model import FuzzyModel
-from embedforest.network.loop import ROWS_A_THREAD, STEPS_A_CHECK, batch_size
+from embedforest.network.loop import ROWS_A_THREAD, STEPS_A_CHECK, batch_size, torch_checkpoint
 from embedforest.network.optimiser import Stepper
-from embedforest.runtime.worker_group import CHECKPOINT_SECONDS, WorkerGroup
+from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.trees.fuzzy import FuzzyForest
 from embedforest.trees.fuzzy.forest import MAX_PARAMETER
 
@@ -81,12 +79,11 @@ class _Refiner:
     """`state` is the checkpoint: the losses of each phase, and the weights that were best with soft and hard splits."""
 
     def __init__(self, job: RefineJob, worker_group: WorkerGroup) -> None:
-        self.job, self.worker_group, self.saved_at = job, worker_group, time.monotonic()
+        self.job, self.worker_group = job, worker_group
         self.model = FuzzyModel(job.start, job.counts, worker_group.threads, job.gpu).to("cuda" if job.gpu else "cpu")
-        if worker_group.gather(storage.exists(job.checkpoint))[0]:
-            with storage.reading(job.checkpoint) as file:
-                saved = io.BytesIO(file.read())
-            self.state: dict[str, Any] = torch.load(saved, self.model.table.device, weights_only=True)
+        self.checkpoint = torch_checkpoint(job.checkpoint, worker_group, self.model.table.device)
+        self.state = self.checkpoint.load() or {}
+        if self.state:
             return
         start = job.loss(job.start)
         for width in START_WIDTHS:
@@ -160,10 +157,7 @@ class _Refiner:
                 worker_group.progress(f"{job.name}, phase {number + 1}", step * global_batch, n_steps * global_batch)
             losses.append(self._check(kind))
             worker_group.point(job.name, len(self.curve()) - 1, losses[-1])
-            if worker_group.rank == 0 and time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS:
-                with storage.writing(job.checkpoint) as file:
-                    torch.save(state | {"stepper": stepper.state_dict()}, file)
-                self.saved_at = time.monotonic()
+            self.checkpoint.save(lambda: state | {"stepper": stepper.state_dict()})
 
     def curve(self) -> list[float]:
         return self.state["start"] + [loss for losses in self.state["checks"] for loss in losses]

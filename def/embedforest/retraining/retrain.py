@@ -1,4 +1,4 @@
-"""One retraining run of retraining: window, training, gate, version, alias."""
+"""One retraining run: take the window, train, gate, register a version, and move the alias."""
 
 import json
 import tempfile
@@ -44,7 +44,7 @@ from embedforest.retraining.window import SplitFiles, Window, inspect_window, pa
 from embedforest.runtime.folders import retraining_folder
 from embedforest.runtime.lock import Busy, locked
 from embedforest.runtime.progress import say
-from embedforest.runtime.run import Run, Stage, open_run
+from embedforest.runtime.run import Run, Stage
 from embedforest.spec import Pipeline, load_pipeline
 from embedforest.stages.prepare import target_of
 from embedforest.tables.sampling import spread_sample
@@ -56,7 +56,8 @@ from embedforest.tracking.runs import log_model
 from embedforest.tracking.tracker import as_note, tracked
 from embedforest.tracking.versions import ALIAS, DATA_KEY, NOBODY, PROMOTED, REPLACES, Versions
 from embedforest.training.checks import check_pipeline
-from embedforest.training.pipeline import begin, conclude, train_stages, up_to_network
+from embedforest.training.outputs import check_retraining_folder
+from embedforest.training.pipeline import begin, conclude, open_run, train_stages, up_to_network
 
 WORK = "_tick"  # the run folder, which is kept only after a failure
 WAIT_SECONDS = 2.0
@@ -85,6 +86,7 @@ def retrain(
         if not ours:
             print(f"Another retraining run is running in {folder}, so this one does nothing.")
             return {"status": "busy"}
+        check_retraining_folder(f"{folder}/tick.json", f"{folder}/{WORK}")
         outcome = _retrain_once(pipeline, folder, end)
         if outcome["status"] != "unchanged":
             storage.write_json(f"{folder}/tick.json", outcome)

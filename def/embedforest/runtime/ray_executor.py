@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from embedforest.errors import InputError, RunError
+from embedforest.runtime.environment import environment
 from embedforest.runtime.executor import Executor, Job, Result, in_order
 from embedforest.runtime.limits import local_cores
 from embedforest.runtime.progress import Progress, showing_progress
@@ -171,7 +171,7 @@ class RayExecutor(Executor):
 def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
     """Join the cluster, or start a private Ray on this machine with a CPU slot for every worker."""
     local = LOCAL_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "PYTHONUSERBASE": site.getuserbase()}
-    with mock.patch.dict(os.environ, LEAN_RAY | ({} if on_cluster else local)), tempfile.TemporaryDirectory() as home:
+    with environment(**LEAN_RAY | ({} if on_cluster else local)), tempfile.TemporaryDirectory() as home:
         import ray
 
         ours = not ray.is_initialized()
@@ -182,7 +182,7 @@ def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
                 # the real home back, for their credentials.
                 Path(home, "ray_bootstrap_config.yaml").write_text("{}")
                 quiet["runtime_env"] = {"env_vars": {"HOME": str(Path.home())}}
-                with showing_progress("start Ray"), mock.patch.dict(os.environ, HOME=home):
+                with showing_progress("start Ray"), environment(HOME=home):
                     ray.init("local", num_cpus=max(workers, local_cores()), include_dashboard=False, **quiet)
             elif ours:
                 try:

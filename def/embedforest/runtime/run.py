@@ -6,26 +6,24 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
 from embedforest import storage
 from embedforest.errors import InputError, RunError
-from embedforest.runtime.executor import Executor, Job, Result, open_executor
-from embedforest.runtime.lock import Lock, locked
+from embedforest.runtime.checkpoint import Checkpoint
+from embedforest.runtime.executor import Executor, Job, Result
+from embedforest.runtime.lock import Lock
 from embedforest.runtime.memory import with_peak
 from embedforest.runtime.progress import Progress, say, showing_progress
-from embedforest.runtime.worker_group import CHECKPOINT_SECONDS, OnPoint, WorkerGroup
+from embedforest.runtime.worker_group import OnPoint, WorkerGroup
 from embedforest.spec import Pipeline
 from embedforest.tracking.lineage import code_version, digest
-from embedforest.training.outputs import check_run_folder
 
 Manifest = dict[str, Any]
 ATTEMPTS, FORGET_SECONDS = 4, 600.0  # see `_Failures`
 UNFINISHED = "unfinished.json"  # in a stage's scratch folder from its start, which shows `clean` that it is ours
-RESUME = "Finished work is kept: run the same command again to resume."
 _reading = threading.Lock()
 
 
@@ -50,6 +48,9 @@ def _read_once(url: str, _stage_id: str) -> storage.Arrays:
     return storage.read_arrays(url)
 
 
+forget_arrays = _read_once.cache_clear
+
+
 @lru_cache(maxsize=1)
 def _begin_step(_step_id: str) -> None:
     """Drop what this process read for the step before."""
@@ -69,16 +70,6 @@ def _run_in_worker_group(function: Callable[[WorkerGroup], Result], worker_group
 def scratch(folder: str, name: str) -> str:
     """A place for a stage's checkpoints and spills. It outlives failures, and goes when the stage commits."""
     return f"{folder}/scratch/{name}"
-
-
-def once(worker_group: WorkerGroup, marker: str, work: Callable[[], Any]) -> Any:
-    """A worker group's `work`, or the JSON result that an earlier attempt left at `marker`."""
-    if worker_group.gather(storage.exists(marker))[0]:
-        return storage.read_json(marker)
-    result = work()
-    if worker_group.rank == 0:
-        storage.write_json(marker, result)
-    return result
 
 
 @dataclass
@@ -188,8 +179,8 @@ class Run:
         folder: str,
     ) -> list[Any]:
         """`map` for jobs that write files and return JSON. A later attempt skips those that were checkpointed."""
-        url, saved_at = scratch(folder, f"{step}.json"), time.monotonic()
-        results = storage.read_json(url) if storage.exists(url) else []
+        checkpoint = Checkpoint[list[Any]](scratch(folder, f"{step}.json"))
+        results = checkpoint.load() or []
         if results:
             say(f"{step}: resuming after job {len(results)} of {len(jobs)}")
         skipped = sum(rows[: len(results)])
@@ -199,9 +190,7 @@ class Run:
 
         for result in self.map(step, function, jobs[len(results) :], rows[len(results) :], progress_of_all):
             results.append(result)
-            if len(results) == len(jobs) or time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                storage.write_json(url, results)
-                saved_at = time.monotonic()
+            checkpoint.save(lambda: results, now=len(results) == len(jobs))
         return results
 
     def worker_group(
@@ -218,21 +207,3 @@ class Run:
         )
         self._worker_peak = max(self._worker_peak, peak)
         return result
-
-
-@contextmanager
-def open_run(pipeline: Pipeline, out: str) -> Iterator[Run]:
-    """Lock `out` and get the workers. Failures that aren't the input's fault become a RunError."""
-    try:
-        check_run_folder(out, pipeline.data.sources)
-        with locked(out) as lock, open_executor(pipeline.workers, pipeline.gpus) as executor:
-            yield Run(pipeline, out, executor, lock)
-    except KeyboardInterrupt:
-        say(f"Interrupted. {RESUME}")
-        raise
-    except Exception as error:
-        if not isinstance(error, RunError) and not storage.is_failure(error):
-            raise
-        raise RunError(f"The run in {out} stopped: {str(error).rstrip('.')}. {RESUME}") from None
-    finally:
-        _read_once.cache_clear()

@@ -1,13 +1,11 @@
 """What a worker knows about the others that run a stage with it."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-CHECKPOINT_SECONDS = float(os.environ.get("EMBEDFOREST_CHECKPOINT_SECONDS", 30))
 OnPoint = Callable[[str, int, float], None]  # a learning curve's name, a step and its validation loss
 
 

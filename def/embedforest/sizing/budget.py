@@ -8,14 +8,13 @@ import numpy as np
 from embedforest import spec
 from embedforest.datasets.parts import MAX_STOPPING_ROWS
 from embedforest.errors import InputError
-from embedforest.forests.engines import footprint
+from embedforest.forests.engines import needs_gpu, trainer_of
 
 GB = 1e9
 PROCESS_BYTES = 0.45 * GB  # a worker with its libraries loaded
 ROW_BYTES, OUTPUT_BYTES = 40, 40  # labels, weights and row lists; then scores and gradients, for each output
 PART_COPIES = 4  # of the part being read
-CACHED_PAGES = 4  # that XGBoost holds of external memory
-MAX_LIGHTGBM_ROWS = 2**31 - 1  # over all workers
+CACHED_PAGES = 4  # that a streaming engine holds of the rows on its disk
 
 
 class Fit(NamedTuple):
@@ -44,9 +43,10 @@ class ForestSize:
     n_outputs: int
 
     def costs(self, external: bool) -> Costs:
-        bin_indices, histograms = footprint(self.settings, self.engine, self.rows, self.bin_counts, self.n_outputs)
-        reading = self.part_rows * (PART_COPIES * len(self.bin_counts) + CACHED_PAGES * bin_indices * external)
-        row = bin_indices * (not external) + ROW_BYTES + OUTPUT_BYTES * self.n_outputs
+        trainer, params = trainer_of(self.engine), self.settings.params_of(self.engine)
+        binned, histograms = trainer.footprint(params, self.rows, self.bin_counts, self.n_outputs)
+        reading = self.part_rows * (PART_COPIES * len(self.bin_counts) + (CACHED_PAGES * binned if external else 0))
+        row = (0 if external else binned) + ROW_BYTES + OUTPUT_BYTES * self.n_outputs
         return Costs(PROCESS_BYTES + reading + histograms, row, histograms)
 
     def _held_rows(self, rows: int) -> int:
@@ -62,27 +62,29 @@ class ForestSize:
         return int(np.ceil(each * self._held_rows(self.rows) / (budget - fixed))) if budget > fixed else None
 
     def fit(self, available: float) -> Fit:
-        """Every row in memory if they fit. Otherwise XGBoost streams them, and the others sample if they may."""
+        """Every row in memory if they fit. Otherwise they are streamed, or sampled if `forest.memory_gb` is set."""
         settings, whole, streamed = self.settings, Fit(self.rows, False), Fit(self.rows, True)
         budget = settings.memory_gb * GB if settings.memory_gb else available
-        most = MAX_LIGHTGBM_ROWS if self.engine == "lightgbm" else self.rows
+        trainer = trainer_of(self.engine)
+        most = trainer.max_rows or self.rows
         if self.rows <= most and self.worker_bytes(whole) <= budget:
             return whole
-        if self.engine == "xgboost" and settings.xgboost_on_gpu:
+        if needs_gpu(settings, self.engine):
             return whole  # the rows lie in the GPUs' memory, of which nothing is known here
-        if self.engine == "xgboost" and self.worker_bytes(streamed) <= budget:
+        if trainer.streams and self.worker_bytes(streamed) <= budget:
             return streamed
         fixed, each, _ = self.costs(False)
         room = min(int((budget - fixed) / each * settings.workers) - self._held_rows(0), most)
-        if self.engine != "xgboost" and settings.memory_gb and room >= max(self.rows // 1_000, 1_000):
+        if not trainer.streams and settings.memory_gb and room >= max(self.rows // 1_000, 1_000):
             return Fit(room, False)
         needed = self.workers_needed(budget)
-        ways = [f"use {needed} forest.workers"] * (needed is not None and self.rows <= most) + ["give each more memory"]
-        if self.engine != "xgboost" and not settings.memory_gb:
+        ways = [f"use {needed} forest.workers"] if needed is not None and self.rows <= most else []
+        ways.append("give each more memory")
+        if not trainer.streams and not settings.memory_gb:
             ways += ["set forest.memory_gb to train on a sample that fits", "use forest.engine: xgboost, which streams"]
         raise InputError(
             f"{self.engine} needs about {self.worker_bytes(whole) / GB:,.2f} GB on each of {settings.workers} "
             f"worker(s) for {self.rows:,} rows of {len(self.bin_counts):,} columns, but each has {budget / GB:,.2f} GB"
-            + f", and it takes at most {most:,} rows" * (self.rows > most)
+            + (f", and it takes at most {most:,} rows" if self.rows > most else "")
             + f". Of that, {fixed / GB:,.2f} GB is for the process and the histograms. You can {', or '.join(ways)}."
         )

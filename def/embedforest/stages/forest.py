@@ -23,10 +23,11 @@ from embedforest.datasets.parts import (
     total_rows,
     weighted_labels_of,
 )
-from embedforest.forests.boosting import BinnedPart, BinnedRows, ForestJob
-from embedforest.forests.engines import EMBEDDED, TABULAR, grow_forest, listens_everywhere, tree_sets
+from embedforest.forests.engines import EMBEDDED, TABULAR, fit_forest, needs_gpu, trainer_of, tree_sets
+from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
+from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.progress import Progress, say
-from embedforest.runtime.run import Manifest, Run, Stage, once, scratch
+from embedforest.runtime.run import Manifest, Run, Stage, scratch
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.sizing.budget import ForestSize
 from embedforest.stages.embed import hidden_columns, scale_of, stack_bin_counts
@@ -88,7 +89,7 @@ def _train(
             train=_binned_rows(train, trees.offset, target.n_outputs, first),
             valid=_binned_rows(valid, trees.offset, target.n_outputs, first),
             bin_counts=trees.bin_counts[first:],
-            params=getattr(settings, engine),
+            params=settings.params_of(engine),
             rounds=settings.rounds_of(engine),
             patience=settings.patience,
             seed=pipeline.seed,
@@ -97,14 +98,16 @@ def _train(
             external=trees.external,
             checkpoint=scratch(folder, f"{name}.npz"),
         )
-        forest, results = grow_forest(settings, job, worker_group)
+        forest, curve, offset_weight = fit_forest(job, worker_group)
+        results = {"curves": curve} | ({} if offset_weight is None else {"offset_weights": offset_weight})
         if worker_group.rank == 0:
             placed = Forest.combine([(forest, 1.0, first)], len(trees.bin_counts), np.zeros(target.n_outputs))
             storage.write_arrays(f"{folder}/{name}.npz", placed.to_arrays())
         return results | {"rows": total_rows(trees.train), "growing_seconds": time.monotonic() - started}
 
     grown = {
-        name: once(worker_group, scratch(folder, name), partial(grow, name, trees)) for name, trees in sets.items()
+        name: Checkpoint[Any](scratch(folder, name), worker_group).once(partial(grow, name, trees))
+        for name, trees in sets.items()
     }
     return {key: {name: grown[name][key] for name in sets} for key in next(iter(grown.values()))}
 
@@ -135,8 +138,8 @@ def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featur
 
     def work(folder: str, progress: Progress) -> Manifest:
         train = partial(_train, pipeline, engine, prepared, features, sets, folder)
-        workers, gpu = settings.workers, engine == "xgboost" and settings.xgboost_on_gpu
-        if workers > 1 and listens_everywhere(engine) and not gpu and not run.executor.on_cluster:
+        workers, gpu = settings.workers, needs_gpu(settings, engine)
+        if workers > 1 and trainer_of(engine).listens_everywhere and not gpu and not run.executor.on_cluster:
             say(f"{engine}: on one machine, its workers run as the threads of one process, which opens no port.")
             workers = 1
         available = {name: total_rows(both[name].train) for name in names}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,9 @@ from embedforest.features.featuriser import Featuriser
 from embedforest.model.baseline import DeepLayers
 from embedforest.network.batches import Examples
 from embedforest.network.layout import plan_embedding
+from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.progress import Progress
-from embedforest.runtime.run import Manifest, Run, Stage, once, scratch
+from embedforest.runtime.run import Manifest, Run, Stage, scratch
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.stages.featurise import encoded_of
 from embedforest.stages.fit_features import schema_of
@@ -101,7 +103,10 @@ def _train(
         return curve
 
     return {
-        "curves": {name: once(worker_group, scratch(folder, name), partial(fit, name, plans[name])) for name in plans}
+        "curves": {
+            name: Checkpoint[Any](scratch(folder, name), worker_group).once(partial(fit, name, plans[name]))
+            for name in plans
+        }
     }
 
 

@@ -45,11 +45,5 @@ def match_keys(row: Mapping[Any, Any], wanted: Iterable[str], where: str) -> dic
     return {name: values[found] for name, found in match_columns(list(values), wanted, where).items()}
 
 
-def require_columns(present: Sequence[str], wanted: Iterable[str], where: str) -> None:
-    """For single rows, which are too quick to look for other spellings."""
-    if missing := [repr(name) for name in wanted if name not in present]:
-        raise InputError(f"{where} has no column {_some(missing)}. Its columns are: {_some(present)}.")
-
-
 def _some(names: Sequence[str]) -> str:
     return ", ".join(name[:100] for name in names[:40]) + (", ..." if len(names) > 40 else "")

@@ -1,20 +1,25 @@
 """The whole training job, stage by stage."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from embedforest import storage
 from embedforest.commands.inspect import save_inspected
+from embedforest.errors import RunError
 from embedforest.features.rows import Inputs
+from embedforest.forests.engines import needs_gpu
 from embedforest.model.model import Model
 from embedforest.reporting.tables import print_report
+from embedforest.runtime.executor import open_executor
+from embedforest.runtime.lock import locked
 from embedforest.runtime.progress import say
-from embedforest.runtime.run import Run, Stage, open_run
+from embedforest.runtime.run import Run, Stage, forget_arrays
 from embedforest.sizing.size_estimate import guessed_size_estimate, known_size_estimate, require_room
-from embedforest.spec import load_pipeline
+from embedforest.spec import Pipeline, load_pipeline
 from embedforest.stages.embed import embed
 from embedforest.stages.evaluate import Trained, evaluate
 from embedforest.stages.featurise import featurise
@@ -29,8 +34,10 @@ from embedforest.tasks.metrics import LOSS_NAMES
 from embedforest.tracking.results import log_training
 from embedforest.tracking.tracker import tracked
 from embedforest.training.checks import Files, check_pipeline
+from embedforest.training.outputs import check_run_folder
 
 LATENCY_ROWS = 2_048
+RESUME = "Finished work is kept: run the same command again to resume."
 
 
 def train(
@@ -50,6 +57,27 @@ def train(
         report["mlflow"] = log_training(tracker, report, model)
         storage.write_json(f"{folder}/report.json", report)
     return report
+
+
+@contextmanager
+def open_run(pipeline: Pipeline, out: str) -> Iterator[Run]:
+    """Lock `out` and get the workers. Failures that aren't the input's fault become a RunError."""
+    network, forest = pipeline.network, pipeline.forest
+    forest_gpus = forest.workers if any(needs_gpu(forest, engine) for engine in forest.engine) else 0
+    gpus = max(network.workers if network.gpu else 0, forest_gpus)
+    try:
+        check_run_folder(out, pipeline.data.sources)
+        with locked(out) as lock, open_executor(pipeline.workers, gpus) as executor:
+            yield Run(pipeline, out, executor, lock)
+    except KeyboardInterrupt:
+        say(f"Interrupted. {RESUME}")
+        raise
+    except Exception as error:
+        if not isinstance(error, RunError) and not storage.is_failure(error):
+            raise
+        raise RunError(f"The run in {out} stopped: {str(error).rstrip('.')}. {RESUME}") from None
+    finally:
+        forget_arrays()
 
 
 def conclude(run: Run, trained: Trained, files: Files) -> tuple[Model, dict[str, Any]]:

@@ -1,20 +1,20 @@
 """`forest.engine: random`, from a worker's rows to a calibrated forest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from embedforest import spec, storage
 from embedforest.features.text import mix
-from embedforest.forests.boosting import BinnedRows, Footprint, ForestJob
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.candidates import find_candidates
 from embedforest.forests.random.growth import HISTOGRAM_BYTES, Grower, leaf_size_of
 from embedforest.forests.random.leaves import as_nodes
+from embedforest.forests.trainer import BinnedRows, Fitted, Footprint, ForestJob, Trainer
+from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.tasks.metrics import WeightedLabels, training_losses
 from embedforest.tasks.target import Target, group_numbers, within_groups
@@ -26,27 +26,11 @@ ROWS_AT_ONCE = 1 << 22  # small shards grow several trees together, so that the 
 SCORED_VALUES = 1 << 25  # validation rows x trees that calibration and the curve read
 
 
-class Fitted(NamedTuple):
-    forest: Forest
-    curve: list[float]  # the validation loss with none of the trees, with one for each output, and so on
-    offset_weight: float  # the raw score is the forest's plus this much of the offset
-
-
 def _trees_each(settings: spec.RandomForest, n_outputs: int) -> int:
     return settings.trees or int(np.clip(MOST_TREES // n_outputs, FEWEST_TREES, TREES))
 
 
-def random_footprint(settings: spec.RandomForest, n_rows: int, n_columns: int, n_outputs: int) -> Footprint:
-    """A worker's bytes for each row's bin indices, and for histograms and about four copies of the forest."""
-    leaves = n_rows / max(leaf_size_of(settings, n_rows) / 1.5, settings.min_leaf)
-    leaves = min(leaves, 3.0 ** min(settings.max_depth or 30, 30))
-    # A row is positive for one class only, and trees grow only around positives.
-    nodes = 2 * leaves * _trees_each(settings, n_outputs) * min(n_outputs, 3)
-    node_bytes = sum(np.dtype(kind).itemsize for kind in PER_NODE.values())
-    return Footprint(n_columns, 3 * HISTOGRAM_BYTES + 4 * nodes * node_bytes)
-
-
-def _whole(rows: BinnedRows, n_columns: int, limit: int) -> np.ndarray:
+def _first_bin_indices(rows: BinnedRows, n_columns: int, limit: int) -> np.ndarray:
     bin_indices, at = np.empty((min(len(rows), limit), n_columns), np.uint8), 0
     for part in rows.parts:
         if at < len(bin_indices) and part.rows:
@@ -63,13 +47,12 @@ def _outcomes(target: Target, labelled: WeightedLabels, output: int) -> np.ndarr
     return np.column_stack([labelled.weights, labelled.weights * outcome]).astype(np.float32)
 
 
-def _saved_or(url: str, worker_group: WorkerGroup, grow: Callable[[], Nodes]) -> Nodes:
-    if url and worker_group.gather(not worker_group.rank and storage.exists(url))[0]:
-        return Nodes.from_arrays(storage.read_arrays(url))
-    nodes = grow()
-    if url and not worker_group.rank:
-        storage.write_arrays(url, nodes.to_arrays())
-    return nodes
+def _read_nodes(url: str) -> Nodes:
+    return Nodes.from_arrays(storage.read_arrays(url))
+
+
+def _write_nodes(url: str, nodes: Nodes) -> None:
+    storage.write_arrays(url, nodes.to_arrays())
 
 
 def grow_trees(
@@ -81,13 +64,11 @@ def grow_trees(
     """
     sizes, threads = zip(*worker_group.gather((len(job.train), worker_group.threads)), strict=True)
     first, n_rows, n_outputs = sum(sizes[: worker_group.rank]), sum(sizes), job.target.n_outputs
-    bin_indices = _whole(job.train, len(job.bin_counts), len(job.train))
+    bin_indices = _first_bin_indices(job.train, len(job.bin_counts), len(job.train))
     row_keys = mix(np.arange(first, first + len(bin_indices), dtype=np.uint64), np.uint64(job.seed))
     tree_keys = mix(np.arange(n_trees * n_outputs, dtype=np.uint64), ~np.uint64(job.seed)).reshape(n_trees, -1)
-    candidates, together = (
-        find_candidates(bin_indices, row_keys, n_rows, settings, worker_group),
-        ROWS_AT_ONCE // max(sizes),
-    )
+    candidates = find_candidates(bin_indices, row_keys, n_rows, settings, worker_group)
+    together = ROWS_AT_ONCE // max(sizes)
     gini = job.target.task in ("binary", "multiclass")
     with ThreadPoolExecutor(worker_group.threads) as pool:
         grower = Grower(bin_indices, row_keys, n_rows, candidates, settings, gini, worker_group, pool)
@@ -100,7 +81,7 @@ def grow_trees(
             outcomes, done = _outcomes(job.target, job.train.labelled, output), 0
             while len(keys := tree_keys[done : done + max(together, min(threads)), output]):
                 url = job.checkpoint and f"{job.checkpoint}-{output}-{done}"
-                nodes = _saved_or(url, worker_group, partial(grow, outcomes, keys))
+                nodes = Checkpoint(url, worker_group, _read_nodes, _write_nodes).once(partial(grow, outcomes, keys))
                 done += len(nodes.output)
                 worker_group.progress(job.name, (output * n_trees + done) * n_rows, tree_keys.size * n_rows)
                 yield output, nodes
@@ -110,7 +91,7 @@ def fit_random_forest(job: ForestJob, settings: spec.RandomForest, worker_group:
     """The same forest on every worker. Like boosted trees, its trees come in rounds of one for each output."""
     target, n_outputs = job.target, job.target.n_outputs
     n_trees = _trees_each(settings, n_outputs)
-    valid = _whole(
+    valid = _first_bin_indices(
         job.valid, len(job.bin_counts), max(SCORED_VALUES // (n_trees * n_outputs), 1_000) // worker_group.size
     )
     labelled, offset = job.valid.labelled.take(slice(len(valid))), job.valid.offset[: len(valid)]
@@ -138,3 +119,20 @@ def fit_random_forest(job: ForestJob, settings: spec.RandomForest, worker_group:
     in_rounds = np.arange(n_outputs * n_trees).reshape(n_outputs, n_trees).T.ravel()
     forest = Forest(Nodes.combine(parts, len(job.bin_counts), calibration.bias).take(in_rounds))
     return Fitted(forest, (losses / np.maximum(weights, 1e-300)).tolist(), calibration.offset_weight)
+
+
+class RandomForest(Trainer):
+    def fit(self, job: ForestJob, worker_group: WorkerGroup) -> Fitted:
+        return fit_random_forest(job, job.params, worker_group)
+
+    def reads_embeddings(self, params: spec.RandomForest) -> bool:
+        return params.embeddings
+
+    def footprint(self, params: spec.RandomForest, rows: int, bin_counts: np.ndarray, n_outputs: int) -> Footprint:
+        """A worker's bytes for each row's bin indices, and for histograms and about four copies of the forest."""
+        leaves = rows / max(leaf_size_of(params, rows) / 1.5, params.min_leaf)
+        leaves = min(leaves, 3.0 ** min(params.max_depth or 30, 30))
+        # A row is positive for one class only, and trees grow only around positives.
+        nodes = 2 * leaves * _trees_each(params, n_outputs) * min(n_outputs, 3)
+        node_bytes = sum(np.dtype(kind).itemsize for kind in PER_NODE.values())
+        return Footprint(len(bin_counts), 3 * HISTOGRAM_BYTES + 4 * nodes * node_bytes)
