@@ -113,7 +113,8 @@ class StockStack:
             nodes, feature=np.where(nodes.feature >= 0, nodes.feature - first, -1).astype("i4")
         )
         self.booster = as_lightgbm(type(model.forest)(shifted))
-        self.base = model.featuriser.linear_base.item() * model.linear_weight + nodes.base.item()
+        linear_weight = sum(term.weight for term in model.terms if term.kind == "linear")
+        self.base = model.featuriser.linear_base.item() * linear_weight + nodes.base.item()
 
     @torch.inference_mode()
     def _score(self, texts, numbers):

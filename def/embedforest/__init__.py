@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from embedforest.commands.compare import compare
     from embedforest.forests.exact.estimator import ExactTree
     from embedforest.model.model import Model
-    from embedforest.model.saved import load
+    from embedforest.tracking.registry import load
     from embedforest.training.pipeline import train
     from embedforest.trees import Forest
 
@@ -23,7 +23,7 @@ _HOMES = {
     "Forest": "trees",
     "Model": "model.model",
     "compare": "commands.compare",
-    "load": "model.saved",
+    "load": "tracking.registry",
     "train": "training.pipeline",
 }
 

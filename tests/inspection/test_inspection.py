@@ -19,13 +19,13 @@ from typer.testing import CliRunner
 import embedforest
 from embedforest import Forest, InputError
 from embedforest.cli import app
-from embedforest.inspection.averages import with_averages
 from embedforest.inspection.columns import StackColumns
-from embedforest.inspection.dump import dump_lines
 from embedforest.inspection.importance import Importance
 from embedforest.inspection.mixtures import Mixtures
+from embedforest.model.averages import with_averages
+from embedforest.model.describing import dump_lines
 from embedforest.model.saved import save_model
-from embedforest.model.segments import SegmentMix
+from embedforest.model.terms import ForestTerm, HeadTerm, LinearTerm, SegmentForests
 from embedforest.reporting.page.render import render_page
 from embedforest.trees import Nodes
 from embedforest.trees.fuzzy import FuzzyForest
@@ -77,7 +77,7 @@ def model(folder):
     stacked = trained(folder, "binary", "forest.rows=all", "network.numbers=both", "serving.model=two_step_lightgbm")
     assert len(stacked.embedding.number_weights)
     assert stacked.forest.n_trees
-    return replace(stacked, linear_weight=0.4, head_weight=0.6)
+    return replace(stacked, terms=(LinearTerm(0.4), HeadTerm(0.6), ForestTerm(stacked.forest)))
 
 
 def stumps(model, columns, gains=None):
@@ -142,14 +142,16 @@ def test_other_tasks_and_engines(tmp_path, task, overrides):
 def test_fuzzy_and_segment_models(model):
     rows, _ = log(300, 1)
     nodes = replace(model.forest.nodes, threshold=model.forest.nodes.threshold.clip(-1, 255))
-    fuzzy = replace(model, forest=FuzzyForest(nodes, np.full(len(nodes.left), 0.3, np.float32)))
+    fuzzy = model.with_forest(FuzzyForest(nodes, np.full(len(nodes.left), 0.3, np.float32)))
     check(fuzzy.explain(rows), logit(fuzzy.predict(rows)), 3e-4)
     assert any("inverse_width=0.3 " in line for line in dump_lines(fuzzy))
 
-    mixed = SegmentMix.of(replace(model, averages={}), "customer", {"big": stumps(model, [0])})
+    mixed = replace(
+        model, terms=(*model.terms, SegmentForests("customer", {"big": ForestTerm(stumps(model, [0]))})), averages={}
+    )
     rows["customer"] = ["big", "new", None] * 100
     packed = model.featuriser.inputs.pack(pa.table(rows))
-    explained = with_averages(mixed, packed, pa.array(rows["customer"])).explain(rows)
+    explained = with_averages(mixed, packed, {"customer": pa.array(rows["customer"])}).explain(rows)
     check(explained, logit(mixed.predict(rows)))
     assert explained.contributions[:, -1] == pytest.approx(np.array([0.5, 0, 0] * 100) - 0.5 / 3)
     assert sum(line.startswith("segment=big tree=0") for line in dump_lines(mixed)) == 3
@@ -160,11 +162,11 @@ def test_each_stack_column_goes_to_the_inputs_that_move_it(model):
     stack, (rows, _), (other, _) = StackColumns(model), log(256, 1), log(256, 2)
     other["chatter"] = [f"{text} good thing w{k}" for k, text in enumerate(other["chatter"])]
     pack = model.featuriser.inputs.pack
-    bin_indices, read = model.stacking_vector(pack(pa.table(rows)))[0], set()
+    bin_indices, read = model.batch(pack(pa.table(rows)), {}).bin_indices, set()
     assert len(stack.columns) == len({column.name for column in stack.columns}) == bin_indices.shape[1]
     for number, name in enumerate(model.columns):
         changed = pack(pa.table(rows | {name: other[name]}))
-        for column in np.flatnonzero((model.stacking_vector(changed)[0] != bin_indices).any(axis=0)):
+        for column in np.flatnonzero((model.batch(changed, {}).bin_indices != bin_indices).any(axis=0)):
             assert number in stack.columns[column].sources or min(stack.columns[column].sources) < 0
             read.add(column)
     assert len(read) > 0.8 * bin_indices.shape[1]
@@ -176,15 +178,15 @@ def test_each_stack_column_goes_to_the_inputs_that_move_it(model):
 
 def test_a_term_of_two_columns_goes_to_the_one_that_moves_it(model):
     """The linear score learns `words` partly through its crosses with `chatter`, and `shop` with `size`."""
-    linear = replace(model, forest=model.forest.head(0), linear_weight=1.0, head_weight=0.0)
+    linear = replace(model, terms=(LinearTerm(), ForestTerm(model.forest.head(0))))
     rows, _ = log(300, 1)
     packed = model.featuriser.inputs.pack(pa.table(rows))
-    linear = with_averages(linear, packed)
+    linear = with_averages(linear, packed, {})
     check(linear.explain(rows), logit(linear.predict(rows)))
     for still, moving in (("chatter", "words"), ("words", "chatter")):
         sample = rows | {still: rows[still][:1] * 300}
         packed = model.featuriser.inputs.pack(pa.table(sample))
-        explained = with_averages(linear, packed).explain(sample)
+        explained = with_averages(linear, packed, {}).explain(sample)
         credit = dict(zip(explained.columns, explained.contributions.T, strict=True))
         assert Mixtures(StackColumns(linear), packed).terms[:, 0, -1].std() > 0.01  # the crosses of the two texts
         assert np.abs(credit[still]).max() < 1e-6
@@ -213,7 +215,7 @@ def test_gains_and_pairs_of_a_known_tree(model):
     forest = stumps(
         model, [names.index(name) for name in ("x", "embedding_3(shop)", "rate(shop)", cosine)], [8, 1, 4, 3]
     )
-    importance = Importance(StackColumns(replace(model, forest=forest, averages={})))
+    importance = Importance(StackColumns(replace(model.with_forest(forest), averages={})))
     gains = [(each.name, each.gain) for each in importance.of_inputs()[:5]]
     assert gains == [("x", 8), ("shop", 5), ("words", 1.5), ("chatter", 1.5), ("size", 0)]
     assert importance.pairs(9) == [
@@ -222,9 +224,7 @@ def test_gains_and_pairs_of_a_known_tree(model):
         ("words", "shop", 0.5),
         ("chatter", "shop", 0.5),
     ]
-    of_linear = Importance(
-        StackColumns(replace(model, forest=stumps(model, [names.index("linear_score()")])))
-    ).of_inputs()
+    of_linear = Importance(StackColumns(model.with_forest(stumps(model, [names.index("linear_score()")])))).of_inputs()
     assert sum(each.gain for each in of_linear) == pytest.approx(1)
     assert {each.name for each in of_linear[:3]} == {"words", "shop", "x"}
 
@@ -235,7 +235,7 @@ def test_the_dump_holds_enough_to_score_the_trees(model):
     places = {name: int(at) for at, name in re.findall(r"^column (\d+) (.*)$", "\n".join(lines), re.M)}
     nodes = dict(re.findall(r"^(tree=\d+ path=\S+) (.*)$", "\n".join(lines), re.M))
     assert len(nodes) == len(model.forest.nodes.left)
-    bin_indices = model.stacking_vector(model.featuriser.inputs.pack(pa.table(rows)))[0]
+    bin_indices = model.batch(model.featuriser.inputs.pack(pa.table(rows)), {}).bin_indices
     for row, x, score in zip(
         bin_indices, rows["x"].to_pylist(), model.forest.predict_binned(bin_indices)[:, 0], strict=True
     ):
@@ -315,7 +315,7 @@ def test_the_explorer_draws_only_the_lines_in_view(model, folder, browser, tmp_p
     fields = dict.fromkeys(("feature", "missing", "gain", "cover", "threshold"), 0 * node + column)
     fields |= {"left": np.where(node < 16_383, 2 * node + 1, -1), "right": 2 * node + 2, "value": node}
     tree = Forest(Nodes.from_links(fields, node[:1], node[:1], np.zeros(1), model.forest.n_columns))
-    large = replace(model, forest=Forest.combine([(tree, 1.0, 0)] * 9, tree.n_columns, [0]))
+    large = model.with_forest(Forest.combine([(tree, 1.0, 0)] * 9, tree.n_columns, [0]))
     page = render_page(json.loads((folder / "report.json").read_text()), large, pa.table(log(10)[0]))
     (tmp_path / "page.html").write_text(page)
     browser.get((tmp_path / "page.html").as_uri())

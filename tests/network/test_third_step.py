@@ -107,7 +107,7 @@ def refine_clicks(folder, out, worker_group, port=0):
 def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
     from embedforest.datasets.parts import parts_of
     from embedforest.network.batches import Batcher
-    from embedforest.network.fuzzy_model import FuzzyModel, bin_frequencies
+    from embedforest.network.fuzzy_model import FuzzyModel, bin_frequencies, with_fixed_score
     from embedforest.network.optimiser import Stepper
     from embedforest.selection.scoring import raw_scores, stack_bin_indices
     from embedforest.selection.trained import Assembler
@@ -118,7 +118,7 @@ def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
     trained = trained_in(clicks[0])
     start = Assembler(trained).model({Source("plain", "xgboost"): 0.4, Source("stack", "xgboost"): 0.6}, 0.1)
     part = parts_of(trained.featurised, "valid")[0]
-    rows, examples = part.read(), example_readers(start.featuriser, [part])[0]()
+    rows, examples = part.read(), with_fixed_score(start, example_readers(start.featuriser, [part])[0])
     served = []
     for tensor_path in (False, True):
         model = FuzzyModel(start, bin_frequencies(stack_bin_indices(start, rows)), 1, tensor_path)

@@ -142,7 +142,7 @@ def test_caught_up_counts_are_those_of_all_the_rows(tmp_path):
     features = {"category": ["id"], "linear_score": False}
     run, prepared = prepared_run(tmp_path, {"id": ids, "y": labels, "t": times}, features, time="t")
     featuriser = featuriser_of(fit_features(run, prepared)).for_serving()
-    model = Model(target_of(prepared), featuriser, None, np.empty((2, 0)), None, 0, 0)
+    model = Model(target_of(prepared), featuriser, None, np.empty((2, 0)), ())
     newer = count_newer_rows(run, prepared, model, 1_899, quietly)
     probe = featuriser.inputs.pack(pa.table({"id": np.arange(18)}))
     for slot, end in ((EARLIER, 1_900), (LATER, 2_000)):

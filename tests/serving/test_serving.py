@@ -51,7 +51,7 @@ def rows(clicks, model):
 
 
 def shifted(model, by):
-    return dataclasses.replace(model, forest=Forest.combine([(model.forest, 1.0, 0)], model.forest.n_columns, [by]))
+    return model.with_forest(Forest.combine([(model.forest, 1.0, 0)], model.forest.n_columns, [by]))
 
 
 def renamed(model, old, new):
@@ -77,7 +77,7 @@ def edit(path, change):
     ("damage", "message"),
     [
         (lambda at: edit(next(at.glob("embedding.table*")), lambda data: data[:-9]), "damaged.*embedding.table"),
-        (lambda at: edit(next(at.glob("forest.thr*")), lambda data: data[:-1] + b"\x01"), "damaged.*checksum"),
+        (lambda at: edit(next(at.glob("forest_*.thr*")), lambda data: data[:-1] + b"\x01"), "damaged.*checksum"),
         (lambda at: next(at.glob("featuriser.index*")).unlink(), "damaged.*featuriser.index"),
         (lambda at: edit(at / "model.json", lambda data: data[:99]), "damaged"),
         (lambda at: edit(at / "model.json", lambda data: data.replace(b'"binary"', b'"ranking"')), "checksum"),

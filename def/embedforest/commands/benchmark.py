@@ -4,10 +4,10 @@ import platform
 
 from embedforest.commands.predict import files_for
 from embedforest.model.latency import measure_latency
-from embedforest.model.saved import load
 from embedforest.reporting.tables import print_table
 from embedforest.runtime.limits import local_cores
 from embedforest.tables.sources import first_rows
+from embedforest.tracking.registry import load
 from embedforest.tracking.runs import log_table, mlflow_run
 
 EXPERIMENT = "embedforest-benchmarks"

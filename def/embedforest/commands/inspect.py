@@ -9,15 +9,17 @@ import pyarrow as pa
 
 from embedforest import storage
 from embedforest.datasets.parts import first_parts, packed_rows, parts_of
-from embedforest.inspection.averages import with_averages
 from embedforest.inspection.columns import StackColumns, quoted
-from embedforest.inspection.dump import dump_lines
-from embedforest.inspection.importance import Importance, Ranked, summary
+from embedforest.inspection.importance import Importance, Ranked
+from embedforest.model.averages import with_averages
+from embedforest.model.describing import dump_lines, summary
 from embedforest.model.model import Model
-from embedforest.model.saved import load, save_model
+from embedforest.model.saved import save_model
 from embedforest.reporting.page.render import render_page
 from embedforest.reporting.tables import Row, print_table
 from embedforest.runtime.run import Stage
+from embedforest.selection.scoring import other_columns
+from embedforest.tracking.registry import load
 
 AVERAGED_ROWS = 4_096
 
@@ -31,8 +33,7 @@ def _validation_sample(prepared: Stage) -> pa.Table:
 def save_inspected(out: str, model: Model, prepared: Stage, report: Mapping[str, Any], sample: pa.Table) -> Model:
     """Write `out/model`, with the averages that inspection needs, and `out/report.html`."""
     valid = _validation_sample(prepared)
-    segments = valid["segment"] if "segment" in valid.column_names else None
-    model = with_averages(model, packed_rows(valid, len(model.featuriser.inputs.fields)), segments)
+    model = with_averages(model, packed_rows(valid, len(model.featuriser.inputs.fields)), other_columns(model, valid))
     save_model(model, f"{out}/model")
     page = render_page(report, model, sample)
     with storage.writing(f"{out}/report.html") as file:

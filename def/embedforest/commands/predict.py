@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.model.model import Model
-from embedforest.model.saved import MLFLOW_SCHEMES, load
 from embedforest.runtime.executor import open_executor
 from embedforest.runtime.limits import local_cores
 from embedforest.runtime.progress import showing_progress
@@ -30,6 +29,7 @@ from embedforest.tables.sources import (
     partition_pieces,
     read_piece,
 )
+from embedforest.tracking.registry import MLFLOW_SCHEMES, load
 from embedforest.training.outputs import require_replaceable
 
 JOB_ROWS, BATCH_ROWS, EXPLAINED_ROWS = 500_000, 65_536, 4_096

@@ -111,25 +111,35 @@ def embed_encoded(layer: Embedding, encoded: Encoded) -> np.ndarray:
 
 
 @kernel
-def stacking_vector(
-    tables: Tables, layer: Embedding | None, scale: np.ndarray, linear_weight: float, head_weight: float, rows: Rows
-) -> tuple[np.ndarray, np.ndarray]:
-    """Raw rows to bin indices, tabular columns first, and the weighted sum of the linear score and the head.
+def _add_embeddings(layer: Embedding, scale: np.ndarray, encoded: Encoded) -> np.ndarray:
+    """Write the embeddings into the last columns of the bin indices (equation 3), and return the head's score."""
+    values = embed_encoded(layer, encoded)
+    first = encoded.bin_indices.shape[1] - values.shape[1]
+    quantise_affine(values, scale, np.int64(EMBEDDING_BINS), encoded.bin_indices, first)  # type: ignore[arg-type]
+    return values[:, values.shape[1] - len(layer.head_bias) :]
+
+
+def stack_encoded(layer: Embedding | None, scale: np.ndarray, encoded: Encoded) -> tuple[np.ndarray, np.ndarray]:
+    """The stacking vector's bin indices and the head's score, for rows that were encoded earlier."""
+    if layer is None:
+        return encoded.bin_indices, encoded.linear[:, :0]
+    widened = encoded._replace(bin_indices=np.pad(encoded.bin_indices, ((0, 0), (0, layer.n_columns))))
+    return widened.bin_indices, _add_embeddings(layer, scale, widened)
+
+
+@kernel
+def stack_rows(
+    tables: Tables, layer: Embedding | None, scale: np.ndarray, rows: Rows
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Raw rows to their ID ranks, the stacking vector's bin indices, and the linear and head's scores in float64.
 
     It is one call because each call from Python costs more than a stage does for one row.
     """
     encoded = encode(tables, rows, np.zeros(len(rows.numbers), np.int64), scale.shape[1])
-    offset = np.empty(encoded.linear.shape)
-    for i in range(len(offset)):
-        for k in range(encoded.linear.shape[1]):
-            offset[i, k] = linear_weight * encoded.linear[i, k]
+    head = np.empty((len(rows.numbers), 0))
     if layer is not None:
-        values = embed_encoded(layer, encoded)
-        quantise_affine(values, scale, np.int64(EMBEDDING_BINS), encoded.bin_indices, tables.n_columns)  # type: ignore[arg-type]
-        for i in range(len(offset)):
-            for k in range(len(layer.head_bias)):
-                offset[i, k] += head_weight * values[i, k - len(layer.head_bias)]
-    return encoded.bin_indices, offset
+        head = _add_embeddings(layer, scale, encoded).astype(np.float64)
+    return encoded.ids, encoded.bin_indices, encoded.linear.astype(np.float64), head
 
 
 @kernel
@@ -151,6 +161,6 @@ def network_stack(layer: Embedding, encoded: Encoded, width: int) -> np.ndarray:
 
 @kernel
 def network_inputs(tables: Tables, layer: Embedding, width: int, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Raw rows to `network_stack` and the linear score: the baseline's twin of `stacking_vector`."""
+    """Raw rows to `network_stack` and the linear score: the baseline's twin of `stack_rows`."""
     encoded = encode(tables, rows, np.zeros(len(rows.numbers), np.int64), np.int64(0))  # type: ignore[arg-type]
     return network_stack(layer, encoded, width), encoded.linear

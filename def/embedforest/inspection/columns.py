@@ -1,7 +1,7 @@
 """What each column of the stacking vector is, and which input columns it came from."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,10 +9,34 @@ from embedforest.features import linear, overlap
 from embedforest.features.embedding import EMBEDDING_BINS, Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.quantising import MAX_BINS
-from embedforest.model.model import Model
+from embedforest.tasks.target import Target
+from embedforest.trees import Forest
+from embedforest.trees.fuzzy import FuzzyForest
 
 # Sources that mix many input columns, in other shares for each row. They count from the end of the input columns.
 MIXTURES = LINEAR, HEAD, NUMBERS = range(-3, 0)
+AnyForest = Forest | FuzzyForest
+
+
+class ModelView(Protocol):
+    """What inspection reads of a `Model`, which it can't import because models use it to explain themselves."""
+
+    @property
+    def target(self) -> Target: ...
+    @property
+    def featuriser(self) -> Featuriser: ...
+    @property
+    def embedding(self) -> Embedding | None: ...
+    @property
+    def embedding_scale(self) -> np.ndarray: ...
+    @property
+    def columns(self) -> list[str]: ...
+    @property
+    def n_stack_columns(self) -> int: ...
+    @property
+    def forests(self) -> dict[str | None, AnyForest]: ...
+    @property
+    def averages(self) -> dict[str, np.ndarray]: ...
 
 
 class StackColumn(NamedTuple):
@@ -44,7 +68,7 @@ class Links:
 
 
 class StackColumns:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelView) -> None:
         self.model, inputs = model, model.featuriser.inputs
         self.inputs = model.columns
         place = {name: number for number, name in enumerate(self.inputs)}
@@ -100,7 +124,7 @@ class StackColumns:
         yield from self._scores("linear_score", LINEAR, featuriser.n_linear)
 
     def _scores(self, name: str, mixture: int, size: int) -> list[StackColumn]:
-        suffixes = [f"[{quoted(each)}]" for each in self.model.classes] if size > 1 else [""] * size
+        suffixes = [f"[{quoted(each)}]" for each in self.model.target.classes] if size > 1 else [""] * size
         return [StackColumn(f"{name}(){suffix}", (mixture,)) for suffix in suffixes]
 
     def embeddings(self, layer: Embedding) -> list[StackColumn]:

@@ -1,6 +1,6 @@
 """Each input column's contribution to each row's score."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.errors import InputError
-from embedforest.features.quantising import MISSING
-from embedforest.features.rows import Rows
-from embedforest.inspection.columns import StackColumns
-from embedforest.inspection.mixtures import Mixtures, block_rows
-from embedforest.inspection.tree_shap import TreeShap
-from embedforest.model.model import Model
-from embedforest.model.segments import SegmentMix
-from embedforest.tables.columns import as_table
+from embedforest.inspection.columns import ModelView
+from embedforest.inspection.mixtures import block_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,51 +40,26 @@ class Explanation:
         return self.to_arrow().to_pandas()
 
 
-class Explainer:
-    """What explaining a model needs to work out only once. Threads may share it."""
+def explain_in_blocks(
+    model: ModelView, block: Callable[[pa.Table], tuple[np.ndarray, np.ndarray]], table: pa.Table, threads: int
+) -> Explanation:
+    """`block` gives the contributions (rows, outputs, input columns) and the raw scores of a slice of the table."""
+    if threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}.")
+    target, size = model.target, block_rows(model)
+    contributions = np.empty((table.num_rows, len(model.columns), target.n_outputs))
+    scores = np.empty((table.num_rows, target.n_outputs))
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.stack, self.trees = model, StackColumns(model), TreeShap(model.forest)
-        self.own = {name: TreeShap(each) for name, each in model.own.items()} if isinstance(model, SegmentMix) else {}
+    def explain_block(start: int) -> None:
+        sums, scores[start : start + size] = block(table.slice(start, size))
+        contributions[start : start + size] = sums.transpose(0, 2, 1) * target.scale
 
-    def block(self, rows: Rows, segments: Iterable[tuple[str, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        """Contributions (rows, outputs, columns) and raw scores. `segments` has each segment's row numbers."""
-        model = self.model
-        (bin_indices, offset), mixtures = model.stacking_vector(rows), Mixtures(self.stack, rows)
-        scores, values = (
-            model.forest.predict_binned(bin_indices) + offset,
-            np.where(bin_indices == MISSING, np.nan, bin_indices),
-        )
-        of_stack, sums = self.trees.values(values), model.linear_weight * mixtures.linear
-        if model.head_weight:
-            sums += model.head_weight * mixtures.head
-        if isinstance(model, SegmentMix):
-            for name, members in segments:
-                scores[members] += model.own[name].predict_binned(bin_indices[members])
-                of_stack[members] += self.own[name].values(values[members])
-                sums[members, :, model.columns.index(model.segment_column)] += self.own[name].expected
-        return sums + mixtures.to_inputs(of_stack) - model.averages.get("contributions", 0.0), scores
-
-    def explain(self, rows: Any, threads: int) -> Explanation:
-        if threads < 1:
-            raise InputError(f"threads must be at least 1, not {threads}.")
-        model, target = self.model, self.model.target
-        table = as_table(rows, model.columns)
-        contributions = np.empty((table.num_rows, len(model.columns), target.n_outputs))
-        scores, size = np.empty((table.num_rows, target.n_outputs)), block_rows(model)
-
-        def explain_block(start: int) -> None:
-            part = table.slice(start, size)
-            segments = model.segment_rows(part) if isinstance(model, SegmentMix) else ()
-            sums, scores[start : start + size] = self.block(model.featuriser.inputs.pack(part), segments)
-            contributions[start : start + size] = sums.transpose(0, 2, 1) * target.scale
-
-        with ThreadPoolExecutor(threads) as pool:
-            list((pool.map if threads > 1 else map)(explain_block, range(0, table.num_rows, size)))
-        scores = scores * target.scale + target.centre
-        if target.task == "multiclass":  # what moves every class alike changes no probability
-            contributions -= contributions.mean(axis=2, keepdims=True)
-            scores -= scores.mean(axis=1, keepdims=True)
-        else:
-            contributions, scores = contributions[..., 0], scores[:, 0]
-        return Explanation(model.columns, contributions, scores - contributions.sum(axis=1), scores)
+    with ThreadPoolExecutor(threads) as pool:
+        list((pool.map if threads > 1 else map)(explain_block, range(0, table.num_rows, size)))
+    scores = scores * target.scale + target.centre
+    if target.task == "multiclass":  # what moves every class alike changes no probability
+        contributions -= contributions.mean(axis=2, keepdims=True)
+        scores -= scores.mean(axis=1, keepdims=True)
+    else:
+        contributions, scores = contributions[..., 0], scores[:, 0]
+    return Explanation(model.columns, contributions, scores - contributions.sum(axis=1), scores)

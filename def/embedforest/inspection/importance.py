@@ -7,10 +7,6 @@ import numpy as np
 from scipy import sparse
 
 from embedforest.inspection.columns import MIXTURES, StackColumns
-from embedforest.model.model import Model
-from embedforest.model.segments import SegmentMix
-from embedforest.trees import Forest
-from embedforest.trees.fuzzy import FuzzyForest
 
 
 class Ranked(NamedTuple):
@@ -26,12 +22,6 @@ class Pair(NamedTuple):
     times: float
 
 
-def forests_by_segment(model: Model) -> dict[str | None, Forest | FuzzyForest]:
-    """The forest that scores every row is under None."""
-    forests: dict[str | None, Forest | FuzzyForest] = {None: model.forest}
-    return forests | (model.own if isinstance(model, SegmentMix) else {})
-
-
 def _ranked(names: list[str], gains: np.ndarray, splits: np.ndarray) -> list[Ranked]:
     shares = gains / (gains.sum() or 1.0)
     ranked = map(Ranked, names, gains.tolist(), shares.tolist(), splits.tolist())
@@ -45,7 +35,7 @@ class Importance:
         self.stack, size = stack, len(stack.columns)
         self._gains, self._splits = np.zeros((2, size))
         self._follows = sparse.csr_array((size, size))  # how often a split on one column has a child on another
-        for forest in forests_by_segment(stack.model).values():
+        for forest in stack.model.forests.values():
             nodes = forest.nodes
             splits, tree = nodes.splits()
             self._gains += np.bincount(nodes.feature[splits], nodes.gain[splits], size)
@@ -84,23 +74,3 @@ class Importance:
             for k in order
             if counts.data[k] >= 0.5
         ]
-
-
-def summary(model: Model) -> dict[str, str]:
-    nodes = [forest.nodes for forest in forests_by_segment(model).values()]
-    leaves = np.concatenate([(np.diff(each.start) + 1) // 2 for each in nodes])
-    depth = max(sum(1 for _ in each.levels()) for each in nodes)
-    n_tabular, kind = model.featuriser.n_columns, "fuzzy" if isinstance(model.forest, FuzzyForest) else "hard"
-    found = {
-        "task": model.target.task,
-        "classes": ", ".join(map(repr, model.classes[:10]))
-        + f", ... ({len(model.classes)})" * (len(model.classes) > 10),
-        "input columns": f"{len(model.columns):,}",
-        "stack columns": f"{n_tabular:,} plain, {model.forest.n_columns - n_tabular:,} from embeddings",
-        "trees": f"{model.n_trees:,}, with {kind} splits" if model.n_trees else "0",
-        "leaves": f"{leaves.sum():,}; the largest tree has {leaves.max(initial=0):,}",
-        "greatest depth": f"{depth:,}",
-        "score": f"the trees + {model.linear_weight:.3g} x the linear score + {model.head_weight:.3g} x the head",
-        "segments": f"{len(model.own):,} with trees of their own" if isinstance(model, SegmentMix) else "",
-    }
-    return {name: text for name, text in found.items() if text}

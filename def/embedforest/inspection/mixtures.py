@@ -11,14 +11,13 @@ from embedforest.features import linear
 from embedforest.features.embedding import START_BIAS, Embedding, dense_inputs, embed_encoded
 from embedforest.features.rows import Rows
 from embedforest.features.text import GRAM_BEGIN, GRAM_END, WORD_BEGIN, WORD_END
-from embedforest.inspection.columns import StackColumns
-from embedforest.model.model import Model
+from embedforest.inspection.columns import ModelView, StackColumns
 
 BLOCK_VALUES = 1 << 22  # rows x outputs x stack columns at a time
 
 
-def block_rows(model: Model) -> int:
-    return int(np.clip(BLOCK_VALUES // (model.target.n_outputs * model.forest.n_columns), 1, 256))
+def block_rows(model: ModelView) -> int:
+    return int(np.clip(BLOCK_VALUES // (model.target.n_outputs * model.n_stack_columns), 1, 256))
 
 
 def proportions(sizes: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from embedforest.features.embedding import Embedding, network_inputs, network_st
 from embedforest.features.featuriser import Encoded
 from embedforest.features.rows import Rows
 from embedforest.model.model import Scorer
+from embedforest.model.terms.base import OtherColumns
 
 
 class DeepLayers(NamedTuple):
@@ -45,5 +46,5 @@ class Baseline(Scorer):
     def score_encoded(self, encoded: Encoded) -> np.ndarray:
         return self._score(network_stack(self.embedding, encoded, len(self.layers.weights[0])), encoded.linear)
 
-    def raw_scores(self, rows: Rows) -> np.ndarray:
+    def raw_scores(self, rows: Rows, other: OtherColumns) -> np.ndarray:
         return self._score(*network_inputs(self.featuriser.tables, self.embedding, len(self.layers.weights[0]), rows))

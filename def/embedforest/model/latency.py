@@ -49,7 +49,7 @@ def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[s
         "batch_us": float(batch / table.num_rows),
     }
     if isinstance(scorer, Model) and threads == 1:
-        bin_indices = scorer.stacking_vector(scorer.featuriser.inputs.pack(table.slice(0, BLOCK_ROWS)))[0]
+        bin_indices = scorer.batch(scorer.featuriser.inputs.pack(table.slice(0, BLOCK_ROWS)), {}).bin_indices
         latency["forest_us"] = float(
             each_call_us(scorer.forest.predict_binned, [bin_indices] * REPEATS).min() / len(bin_indices)
         )

@@ -3,23 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from embedforest.errors import InputError
-from embedforest.features.embedding import Embedding, stacking_vector
-from embedforest.features.featuriser import Featuriser
+from embedforest.features.embedding import Embedding, stack_encoded, stack_rows
+from embedforest.features.featuriser import Encoded, Featuriser
 from embedforest.features.rows import Rows
+from embedforest.inspection.columns import AnyForest, StackColumns
+from embedforest.inspection.explanation import Explanation, explain_in_blocks
+from embedforest.inspection.mixtures import Mixtures
+from embedforest.model.terms.base import Batch, OtherColumns, Term
+from embedforest.model.terms.forest import ForestTerm
+from embedforest.storage import Arrays
 from embedforest.tables.columns import as_table
 from embedforest.tables.names import match_keys, names_among
 from embedforest.tasks.target import Target
-from embedforest.trees import Forest
-from embedforest.trees.fuzzy import FuzzyForest
 
 CHUNK_ROWS = 8_192  # converted from Arrow at a time, and the unit that threads share out
 BLOCK_ROWS = 1_024  # taken through the kernels at a time, so that intermediate arrays stay in cache
@@ -33,17 +36,17 @@ class Scorer(ABC):
     featuriser: Featuriser
 
     @abstractmethod
-    def raw_scores(self, rows: Rows) -> np.ndarray: ...
+    def raw_scores(self, rows: Rows, other: OtherColumns) -> np.ndarray: ...
 
-    @property
-    def _other_columns(self) -> list[str]:
-        """Those that scoring reads apart from the features."""
+    @cached_property
+    def other_columns(self) -> list[str]:
+        """The input columns that scoring reads apart from the features."""
         return []
 
     @cached_property
     def columns(self) -> list[str]:
         """The input columns that scoring needs."""
-        return list(dict.fromkeys(self.featuriser.inputs.columns + self._other_columns))
+        return list(dict.fromkeys(self.featuriser.inputs.columns + self.other_columns))
 
     @cached_property
     def _only_numeric(self) -> list[str]:
@@ -51,7 +54,7 @@ class Scorer(ABC):
         inputs = self.featuriser.inputs
         return (
             inputs.numeric
-            if set(inputs.numeric).isdisjoint(inputs.fields + inputs.timestamp + self._other_columns)
+            if set(inputs.numeric).isdisjoint(inputs.fields + inputs.timestamp + self.other_columns)
             else []
         )
 
@@ -90,8 +93,12 @@ class Scorer(ABC):
 
     def _score_chunk(self, table: pa.Table, shared: Mapping[str, Any] | None, raw: np.ndarray) -> None:
         rows = self.featuriser.inputs.pack(table, shared)
+        if self.other_columns:  # converting them has a cost for each call, so the chunk goes whole
+            other = {n: [shared[n]] if shared and n in shared else table[n] for n in self.other_columns}
+            raw[:] = self.raw_scores(rows, other)
+            return
         for at in range(0, rows.size, BLOCK_ROWS):
-            raw[at : at + BLOCK_ROWS] = self.raw_scores(rows.take(slice(at, at + BLOCK_ROWS)))
+            raw[at : at + BLOCK_ROWS] = self.raw_scores(rows.take(slice(at, at + BLOCK_ROWS)), {})
 
     def predict_columns(self, table: Any, *, threads: int = 1) -> dict[str, pa.Array]:
         """`predict` as the Arrow column `prediction`, with `predicted_class` for multiclass."""
@@ -105,42 +112,88 @@ class Scorer(ABC):
 
     def predict_one(self, row: Mapping[str, Any]) -> Any:
         """The prediction for one row: a float, or an array of class probabilities. None is a missing value."""
-        return self.target.prediction(self.raw_scores(self.featuriser.inputs.pack_one(row)))
+        rows, other = self.featuriser.inputs.pack_one(row), {}
+        for name in self.other_columns:
+            other[name] = [row[name] if name in row else match_keys(row, self.columns, "The row")[name]]
+        return self.target.prediction(self.raw_scores(rows, other))
 
 
 @dataclass(frozen=True, repr=False)
 class Model(Scorer):
-    """The raw score is the forest's, plus those that its trees were boosted from: the linear score and the head."""
+    """The raw score is the sum of `terms`. One of them is the forest, though it may hold only a bias."""
 
     embedding: Embedding | None
     embedding_scale: np.ndarray  # float32 (2, embedded columns): see `affine_scale`
-    forest: Forest | FuzzyForest
-    linear_weight: float
-    head_weight: float
-    averages: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # see `with_averages` in inspection
+    terms: tuple[Term, ...]
+    averages: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # see `averages.py`
+
+    @cached_property
+    def other_columns(self) -> list[str]:
+        return [name for term in self.terms for name in term.columns]
+
+    @cached_property
+    def forests(self) -> dict[str | None, AnyForest]:
+        """By segment. The forest that scores every row is under None."""
+        return {segment: forest for term in self.terms for segment, forest in term.forests.items()}
+
+    @property
+    def forest(self) -> AnyForest:
+        return self.forests[None]
 
     @property
     def n_trees(self) -> int:
-        return self.forest.n_trees
+        return sum(forest.n_trees for forest in self.forests.values())
 
-    def stacking_vector(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' bin indices, tabular columns first, and the score that the forest adds to. This is the
-        paper's T1.
-        """
-        tables, scale = self.featuriser.tables, self.embedding_scale
-        return stacking_vector(tables, self.embedding, scale, self.linear_weight, self.head_weight, rows)
+    @property
+    def n_stack_columns(self) -> int:
+        return self.featuriser.n_columns + self.embedding_scale.shape[1]
 
-    def raw_scores(self, rows: Rows) -> np.ndarray:
-        bin_indices, offset = self.stacking_vector(rows)
-        return self.forest.predict_binned(bin_indices) + offset
+    def with_forest(self, forest: AnyForest) -> Self:
+        return replace(self, terms=tuple(ForestTerm(forest) if isinstance(t, ForestTerm) else t for t in self.terms))
 
-    def explain(self, table: Any, *, threads: int = 1) -> Any:
-        """An `Explanation`: each input column's `contributions` to the rows' `scores`, which they and `base` sum to."""
-        return self._explainer.explain(table, threads)
+    def tables(self) -> dict[str, Arrays]:
+        """The arrays that make the stacking vector, by part."""
+        embedding = {**self.embedding._asdict(), "scale": self.embedding_scale} if self.embedding else {}
+        return {"featuriser": self.featuriser.to_arrays(), "embedding": embedding}
+
+    def batch(self, rows: Rows, other: OtherColumns) -> Batch:
+        """Raw rows as the terms read them. This is the paper's T1."""
+        featuriser = self.featuriser
+        return Batch(featuriser, other, *stack_rows(featuriser.tables, self.embedding, self.embedding_scale, rows))
+
+    def encoded_batch(self, encoded: Encoded, other: OtherColumns) -> Batch:
+        """`batch` for rows that training has already encoded."""
+        bin_indices, head = stack_encoded(self.embedding, self.embedding_scale, encoded)
+        return Batch(self.featuriser, other, encoded.ids, bin_indices, encoded.linear, head)
+
+    def score(self, batch: Batch) -> np.ndarray:
+        """Float64 (rows, outputs)."""
+        raw = np.asarray(self.terms[0].score(batch), np.float64)
+        for term in self.terms[1:]:
+            raw += term.score(batch)
+        return raw
+
+    def raw_scores(self, rows: Rows, other: OtherColumns) -> np.ndarray:
+        return self.score(self.batch(rows, other))
 
     @cached_property
-    def _explainer(self) -> Any:
-        return import_module("embedforest.inspection.explanation").Explainer(self)  # it imports this module
+    def _stack(self) -> StackColumns:
+        return StackColumns(self)
+
+    def explain_block(self, rows: Rows, other: OtherColumns) -> tuple[np.ndarray, np.ndarray]:
+        """Contributions (rows, outputs, input columns) and raw scores, for up to `block_rows` rows."""
+        batch, mixtures = self.batch(rows, other), Mixtures(self._stack, rows)
+        contributions = np.sum([term.contributions(batch, mixtures) for term in self.terms], axis=0)
+        return contributions - self.averages.get("contributions", 0.0), self.score(batch)
+
+    def explain(self, table: Any, *, threads: int = 1) -> Explanation:
+        """Each input column's contribution to each row's score."""
+
+        def block(part: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+            other = {name: part[name] for name in self.other_columns}
+            return self.explain_block(self.featuriser.inputs.pack(part), other)
+
+        return explain_in_blocks(self, block, as_table(table, self.columns), threads)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.target.task}, {len(self.columns)} input columns, {self.n_trees} trees)"
+        return f"Model({self.target.task}, {len(self.columns)} input columns, {self.n_trees} trees)"

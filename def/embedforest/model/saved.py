@@ -7,10 +7,8 @@ import dataclasses
 import hashlib
 import io
 import json
-import math
 import os
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,16 +22,13 @@ from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.rows import Inputs
 from embedforest.model.model import Model
-from embedforest.model.segments import SegmentMix
+from embedforest.model.terms import TERMS
 from embedforest.model.validation import check_model
 from embedforest.storage import Arrays
 from embedforest.tasks.target import Target
-from embedforest.trees import Forest
-from embedforest.trees.fuzzy import forest_from_arrays
 
 FORMAT_VERSION = 2
 _FORMAT_1_NAMES = {"families": "crosses", "free_cuts": "label_free_edges", "label_cuts": "label_edges"}
-MLFLOW_SCHEMES = ("models:/", "runs:/")
 _ARRAY_FILE = re.compile(r"\w+\.\w+\.(?P<checksum>[0-9a-f]{32})\.npy")
 
 
@@ -47,16 +42,10 @@ def _settings_checksum(settings: dict[str, Any]) -> str:
 
 def save_model(model: Model, folder: str) -> None:
     """Replace the model in `folder`. The new arrays land beside the old ones, and `model.json` then switches over."""
-    parts = {
-        "featuriser": model.featuriser.to_arrays(),
-        "embedding": {**model.embedding._asdict(), "scale": model.embedding_scale} if model.embedding else {},
-        "forest": model.forest.to_arrays(),
-        "averages": model.averages,
-    }
-    segments = None
-    if isinstance(model, SegmentMix):
-        segments = {"column": model.segment_column, "names": list(model.own)}
-        parts |= {f"segment{number}": forest.to_arrays() for number, forest in enumerate(model.own.values())}
+    parts, terms = model.tables() | {"averages": model.averages}, []
+    for number, term in enumerate(model.terms):
+        own, parts[f"{term.kind}_{number}"] = term.to_saved()
+        terms.append({"kind": term.kind, **own})
     files = []
     for part, arrays in parts.items():
         for name, array in arrays.items():
@@ -69,9 +58,7 @@ def save_model(model: Model, folder: str) -> None:
         "format_version": FORMAT_VERSION,
         "target": dataclasses.asdict(model.target),
         "inputs": dataclasses.asdict(model.featuriser.inputs),
-        "linear_weight": model.linear_weight,
-        "head_weight": model.head_weight,
-        "segments": segments,
+        "terms": terms,
         "arrays": files,
     }
     storage.write_json(f"{folder}/model.json", settings | {"checksum": _settings_checksum(settings)})
@@ -79,16 +66,6 @@ def save_model(model: Model, folder: str) -> None:
     for name in {os.path.basename(found) for found in fs.ls(path, detail=False)} - set(files):
         if _ARRAY_FILE.fullmatch(name):
             storage.remove(f"{folder}/{name}")
-
-
-def load(location: str | os.PathLike[str]) -> Model:
-    """The model at a path, an `s3://` URL or an MLflow URI such as `models:/name@alias`."""
-    if os.fspath(location).startswith(MLFLOW_SCHEMES):
-        from embedforest.tracking.registry import download
-
-        with tempfile.TemporaryDirectory() as scratch:
-            return _load(download(os.fspath(location), scratch))
-    return _load(storage.absolute(location))
 
 
 @contextmanager
@@ -116,7 +93,7 @@ def read_settings(folder: str) -> dict[str, Any]:
     return settings
 
 
-def _load(folder: str) -> Model:
+def load_model(folder: str) -> Model:
     settings = read_settings(folder)
     with _checking(folder):
         return _assemble(folder, settings)
@@ -130,26 +107,37 @@ def _assemble(folder: str, settings: dict[str, Any]) -> Model:
         part, key = name.split(".")[:2]
         parts[part][key] = _read_array(folder, name)
     if settings["format_version"] == 1:
-        settings["inputs"]["sorts_lists"] = False
-        parts["featuriser"] = {_FORMAT_1_NAMES.get(key, key): array for key, array in parts["featuriser"].items()}
+        _upgrade_format_1(settings, parts)
     scale = parts["embedding"].pop("scale", np.empty((2, 0), np.float32))
-    weights = float(settings["linear_weight"]), float(settings["head_weight"])
-    if not all(map(math.isfinite, weights)):
-        raise InputError("a weight is not finite")
+    kinds, terms = {term.kind: term for term in TERMS}, []
+    for number, own in enumerate(settings["terms"]):
+        kind = own.pop("kind")
+        terms.append(kinds[kind].from_saved(own, parts[f"{kind}_{number}"]))
     model = Model(
         Target(**settings["target"]),
         Featuriser(Inputs(**settings["inputs"]), **parts["featuriser"]),
         Embedding(**parts["embedding"]) if parts["embedding"] else None,
         scale,
-        forest_from_arrays(parts["forest"]),
-        *weights,
+        tuple(terms),
         averages=parts["averages"],
     )
-    if segments := settings["segments"]:
-        own = {name: Forest.from_arrays(parts[f"segment{number}"]) for number, name in enumerate(segments["names"])}
-        model = SegmentMix.of(model, segments["column"], own)
     check_model(model)
     return model
+
+
+def _upgrade_format_1(settings: dict[str, Any], parts: dict[str, Arrays]) -> None:
+    """Rewrite a model of format 1, whose terms were fixed, as format 2."""
+    settings["inputs"]["sorts_lists"] = False
+    parts["featuriser"] = {_FORMAT_1_NAMES.get(key, key): array for key, array in parts["featuriser"].items()}
+    weights = {"linear": settings["linear_weight"], "head": settings["head_weight"]}
+    terms = settings["terms"] = [{"kind": kind, "weight": weight} for kind, weight in weights.items() if weight]
+    parts[f"forest_{len(terms)}"] = parts["forest"]
+    terms.append({"kind": "forest"})
+    if segments := settings["segments"]:
+        for number in range(len(segments["names"])):
+            own = {f"{number}_{name}": array for name, array in parts[f"segment{number}"].items()}
+            parts[f"segments_{len(terms)}"] |= own
+        terms.append({"kind": "segments", **segments})
 
 
 def _read_array(folder: str, name: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The model of the third step (section 5.3): the embedding layers under a fuzzy forest, all trainable."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,8 @@ from embedforest.features.embedding import EMBEDDING_BINS, Embedding
 from embedforest.features.quantising import MAX_BINS, MISSING
 from embedforest.features.vectors import LANES
 from embedforest.model.model import Model
+from embedforest.model.terms import ForestTerm, HeadTerm
+from embedforest.network.batches import Examples
 from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.fuzzy_layer import CompiledPasses, Passes, TensorPasses, forest_scores
 from embedforest.trees.fuzzy.forest import FuzzySplits
@@ -52,11 +55,26 @@ def _no_embedding() -> Embedding:
     )  # fmt: skip
 
 
+def with_fixed_score(start: Model, read: Callable[[], Examples]) -> Examples:
+    """Examples whose `linear` is the sum of the terms that the third step doesn't train: all but the head and forest.
+
+    Those terms are given the tabular columns only, since the embeddings change.
+    """
+    encoded, labelled = read()
+    batch = replace(start, embedding=None).encoded_batch(encoded, {})
+    fixed = np.zeros_like(encoded.linear)
+    for term in start.terms:
+        if not isinstance(term, HeadTerm | ForestTerm):
+            fixed += term.score(batch)
+    return Examples(encoded._replace(linear=fixed), labelled)
+
+
 class FuzzyModel(DeepCrossing):
     """It starts as a two-step model whose splits are softened, and keeps Deep Crossing's layers up to the stack.
 
     The forest reads the same bin indices as when it is served. Gradients pass through the rounding as if it weren't
-    there. Batches are made with `reading`, whose dense inputs end with the tabular columns' bin indices.
+    there. Batches are made from `with_fixed_score` examples and with `reading`, whose dense inputs end with the tabular
+    columns' bin indices.
     """
 
     head_weights: nn.Parameter
@@ -70,6 +88,7 @@ class FuzzyModel(DeepCrossing):
         layer, nodes, n_tabular = start.embedding or _no_embedding(), start.forest.nodes, start.featuriser.n_columns
         nn.Module.__init__(self)
         self.two_step, self.layout, self.unstacked = start, layer, 0
+        self.head_term_weight = sum(term.weight for term in start.terms if isinstance(term, HeadTerm))
         identity = np.tile(np.arange(MAX_BINS + 1, dtype=np.float32), (n_tabular, 1))
         self.reading = layer._replace(
             dense_columns=np.append(layer.dense_columns, np.arange(n_tabular)),
@@ -106,7 +125,7 @@ class FuzzyModel(DeepCrossing):
     def forward(self, sums: Tensor, dense: Tensor, linear: Tensor) -> list[Tensor]:
         with torch.autocast(dense.device.type, enabled=False):  # bfloat16 would move values across bin indices
             n_dense = len(self.layout.dense_columns)
-            bin_indices, score = dense[:, n_dense:], self.base + self.two_step.linear_weight * linear
+            bin_indices, score = dense[:, n_dense:], self.base + linear
             if self.two_step.embedding is not None:
                 stack = self.stacking_vector(sums, dense[:, :n_dense])
                 head = functional.linear(stack, self.head_weights, self.head_bias)
@@ -115,8 +134,8 @@ class FuzzyModel(DeepCrossing):
                 bin_indices = torch.cat(
                     [bin_indices, positions.detach().ceil() + (positions - positions.detach())], dim=1
                 )
-                if self.two_step.head_weight:
-                    score = score + self.two_step.head_weight * head
+                if self.head_term_weight:
+                    score = score + self.head_term_weight * head
             else:
                 score = score + sums.sum()  # there are none, but the optimiser asks for their gradient
             return [score + forest_scores(self.passes, bin_indices, self.forest_parameters())]
@@ -129,4 +148,4 @@ class FuzzyModel(DeepCrossing):
         layer = self.two_step.embedding and self.layout._replace(
             **{name: array(getattr(self, name)) for name in learned}
         )
-        return replace(self.two_step, embedding=layer, forest=self.splits.forest(array(self.forest_parameters())))
+        return replace(self.two_step, embedding=layer).with_forest(self.splits.forest(array(self.forest_parameters())))

@@ -7,7 +7,7 @@ validation rows, and leaves the model at its best check, or where it started.
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ class Refined(NamedTuple):
 
 def _hardened(model: Model) -> Model:
     assert isinstance(model.forest, FuzzyForest)
-    return replace(model, forest=model.forest.hardened())
+    return model.with_forest(model.forest.hardened())
 
 
 def _without_bags(read: Callable[[], Examples]) -> Examples:

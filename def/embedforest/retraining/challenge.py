@@ -14,8 +14,6 @@ from embedforest.errors import InputError
 from embedforest.model.compatibility import Changes, changed_inputs, columns_read_alike, same_meaning, unaccepted
 from embedforest.model.latency import SINGLE_ROWS
 from embedforest.model.model import Model
-from embedforest.model.saved import load
-from embedforest.model.segments import SegmentMix
 from embedforest.retraining import gate, unseen
 from embedforest.retraining.catch_up import EARLIER, LATER, count_newer_rows
 from embedforest.retraining.champion import AS_TRAINED, SEEN_ROWS, Champion
@@ -30,6 +28,7 @@ from embedforest.stages.prepare import inputs_of, prepare, shard_rows_of, target
 from embedforest.tables.sources import check_columns, first_rows
 from embedforest.tasks import metrics
 from embedforest.tasks.metrics import WeightedLabels
+from embedforest.tracking.registry import load
 
 MAX_VALUES = 4_000_000  # rows x outputs that the gate reads
 ENOUGH_ROWS = 100
@@ -76,7 +75,7 @@ class Challenge:
     def _in_columns_of(self, model: Model) -> Stage:
         """With equal shards, the same rows land in the same places whichever columns are read."""
         pipeline, inputs = self.run.pipeline, inputs_of(self.prepared)
-        segment = model.segment_column if isinstance(model, SegmentMix) else pipeline.data.segment
+        segment = next(iter(model.other_columns), pipeline.data.segment)
         if model.featuriser.inputs == inputs and segment == pipeline.data.segment:
             return self.prepared
         say("The champion reads other columns, so the rows are prepared again for it.")

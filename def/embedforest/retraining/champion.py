@@ -9,11 +9,10 @@ import numpy as np
 
 from embedforest import storage
 from embedforest.model.model import Model
-from embedforest.model.saved import load
 from embedforest.retraining.profiles import Period, Profile
 from embedforest.retraining.window import Order
 from embedforest.tables.times import epoch_seconds, epoch_unit_of
-from embedforest.tracking.registry import accepted_columns, asking_mlflow
+from embedforest.tracking.registry import accepted_columns, asking_mlflow, load
 
 HISTORY_TAG, AS_OF_TAG, PROFILED_TAG = "history", "as_of", "profiled"
 ARTIFACTS = "retraining"  # the folder of a retraining run's run that holds the next four

@@ -12,21 +12,21 @@ from embedforest.datasets.parts import Part, first_parts, matrix_of, parts_of, w
 from embedforest.forests.engines import EMBEDDED, TABULAR
 from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
-from embedforest.model.segments import SegmentMix
+from embedforest.model.terms import ForestTerm, SegmentForests
+from embedforest.model.terms.base import Batch
 from embedforest.runtime.run import Stage
 from embedforest.selection.blending import boosted_mixes, fit_blend, mean_mixes
 from embedforest.selection.leaf_layer import fit_leaf_layer
 from embedforest.selection.scoring import raw_scores, stack_bin_indices
 from embedforest.selection.trained import LINEAR, Assembler, Source, Trained, own_forests
 from embedforest.spec import Pipeline
-from embedforest.stages.network import BASELINE
+from embedforest.stages.network import BASELINE, EMBEDDINGS
 from embedforest.tasks.metrics import training_losses
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 
 ABLATION = "forest_without_embeddings"
 FUZZY, HARDENED = "fuzzy", "hardened"  # what the third step leaves
-HARDENED_SUFFIX = "_hardened"
 MAX_VALUES = 200_000  # validation rows x outputs that weights are fitted and models are chosen on
 EVEN_ROWS = (100, 1_000, 10_000, 100_000)  # tried as the size of a segment whose own model weighs a half
 
@@ -39,13 +39,19 @@ class Candidate(Generic[Kind]):
     raw: np.ndarray  # its scores on the validation rows
     losses: np.ndarray  # each validation group's part of the loss, from weights that were fitted without the group
     weights: dict[str, float] = field(default_factory=dict)  # for the report
-    terms: dict[Source, float] = field(default_factory=dict)  # with `bias`, what `Assembler.model` makes it from
+    sources: dict[Source, float] = field(default_factory=dict)  # with `bias`, what `Assembler.model` makes it from
     bias: float = 0.0
     own_weights: dict[str, float] = field(default_factory=dict)  # by segment
+    curves: list[str] = field(default_factory=list)  # the learning curves of what was trained for it; a blend has none
+    hardened: "Candidate[Model] | None" = None  # of a fuzzy forest
 
     @property
     def valid_loss(self) -> float:
         return float(self.losses.sum())
+
+
+def two_step_name(engine: str) -> str:
+    return f"two_step_{engine}"
 
 
 def valid_sample(featurised: Stage, target: Target) -> list[Part]:
@@ -71,11 +77,11 @@ class Candidates:
         scores = raw_scores([self.parts.baseline], self.rows)
         blend = fit_blend(self.target, scores, self.labelled, mean_mixes(1))
         slope = blend.weights.item()
-        return Candidate(
-            self.parts.baseline.scaled(slope, blend.bias), blend.of(scores), blend.losses, {BASELINE: slope}
-        )
+        scaled = self.parts.baseline.scaled(slope, blend.bias)
+        curve = BASELINE if BASELINE in self.trained.network.manifest["curves"] else EMBEDDINGS
+        return Candidate(scaled, blend.of(scores), blend.losses, {BASELINE: slope}, curves=[curve])
 
-    def _fitted(self, mixed: Sequence[list[Source]]) -> list[Candidate[Model]]:
+    def _fitted(self, mixed: Sequence[list[Source]], curves: Sequence[str] = ()) -> list[Candidate[Model]]:
         """For each list, one source calibrated, or the tabular trees, embedding trees and linear score blended."""
         distinct = list(dict.fromkeys(source for sources in mixed for source in sources))
         scores = dict(zip(distinct, raw_scores([self.parts.model({s: 1}) for s in distinct], self.rows), strict=True))
@@ -83,42 +89,52 @@ class Candidates:
         for sources in mixed:
             own = [scores[source] for source in sources]
             blend = fit_blend(self.target, own, self.labelled, boosted_mixes() if len(own) > 1 else mean_mixes(1))
-            terms = dict(zip(sources, blend.weights.tolist(), strict=True))
-            weights = {source.trees: weight for source, weight in terms.items()}
-            model = self.parts.model(terms, blend.bias)
-            fitted.append(Candidate(model, blend.of(own), blend.losses, weights, terms, blend.bias))
+            by_source = dict(zip(sources, blend.weights.tolist(), strict=True))
+            weights = {source.name: weight for source, weight in by_source.items()}
+            model = self.parts.model(by_source, blend.bias)
+            fitted.append(
+                Candidate(model, blend.of(own), blend.losses, weights, by_source, blend.bias, curves=[*curves])
+            )
         return fitted
 
     def without_embeddings(self, with_linear: bool) -> dict[str, Candidate[Model]]:
-        """The first engine's tabular trees, and the linear score, where the run has them."""
-        sources = {LINEAR: Source(LINEAR)} if with_linear and self.parts.featuriser.n_linear else {}
-        engine = next((engine for engine, sets in self.parts.forests.items() if TABULAR in sets), None)
-        sources |= {ABLATION: Source(TABULAR, engine)} if engine else {}
-        return dict(zip(sources, self._fitted([[each] for each in sources.values()]), strict=True)) if sources else {}
+        """The linear score, each of `Trained.terms` and the first engine's tabular trees, where the run has them."""
+        names = [LINEAR] if with_linear and self.parts.featuriser.n_linear else []
+        found = {name: self._fitted([[Source(name)]])[0] for name in [*names, *self.trained.terms]}
+        if engine := next((engine for engine, sets in self.parts.forests.items() if TABULAR in sets), None):
+            (found[ABLATION],) = self._fitted([[Source(TABULAR, engine)]], [f"{engine}_{TABULAR}"])
+        return found
 
     def two_step(self, engine: str, shares: Sequence[float] = (1.0,)) -> list[Candidate[Model]]:
         """The engine's model with each of these shares of its trees."""
         sets = [trees for trees in (TABULAR, EMBEDDED) if trees in self.parts.forests[engine]]
+        curves = [EMBEDDINGS, *(f"{engine}_{trees}" for trees in sets)]
         if self.blend_sets and len(sets) == 2:
-            return self._fitted([[*(Source(s, engine, share) for s in sets), Source(LINEAR)] for share in shares])
-        return self._fitted([[Source(sets[-1], engine, share)] for share in shares])
+            mixed = [[*(Source(trees, engine, share) for trees in sets), Source(LINEAR)] for share in shares]
+            return self._fitted(mixed, curves)
+        return self._fitted([[Source(sets[-1], engine, share)] for share in shares], curves)
 
     def built_on(self, start: Candidate[Model], model: Model, raw: np.ndarray) -> Candidate[Model]:
-        """A model that inherits the weights of `start`, and so owes what cross-fitting charged for them."""
+        """A model that keeps the blend weights of `start`, which were fitted on these validation rows.
+
+        That flatters its loss, so it gets the gap between the cross-fitted and the in-sample loss of `start` added.
+        """
         return Candidate(model, raw, self.losses(raw) + (start.losses - self.losses(start.raw)), start.weights)
 
     def three_step(self, engine: str, start: Candidate[Model]) -> dict[str, Candidate[Model]]:
         """The third step's models, if it ran. One that does no better than its start here is replaced by that start."""
-        names = {FUZZY: f"three_step_{engine}", HARDENED: f"three_step_{engine}{HARDENED_SUFFIX}"}
-        found = {}
-        stage = self.trained.refined.get(engine)
+        found, stage = {}, self.trained.refined.get(engine)
         for kind, improved in stage.manifest["improved"].items() if stage else ():
-            found[names[kind]] = start
+            best = start
             if improved:
                 model = self.parts.refined(start.scorer, engine, kind)
                 refined = self.built_on(start, model, *raw_scores([model], self.rows))
-                found[names[kind]] = min(start, refined, key=lambda each: each.valid_loss)
-        return found
+                best = min(start, refined, key=lambda each: each.valid_loss)
+            found[kind] = replace(best, curves=[f"refine_{engine}"])
+        if HARDENED in found:
+            found[FUZZY] = replace(found[FUZZY], hardened=found[HARDENED])
+        names = {FUZZY: f"three_step_{engine}", HARDENED: f"three_step_{engine}_hardened"}
+        return {names[kind]: candidate for kind, candidate in found.items()}
 
     def leaf_linear(self, start: Candidate[Model]) -> Candidate[Model]:
         model = start.scorer
@@ -126,36 +142,37 @@ class Candidates:
         forest, raw = fit_leaf_layer(
             self.target, model.forest, stack_bin_indices(model, self.rows), start.raw, self.labelled
         )
-        return self.built_on(start, replace(model, forest=forest), raw)
+        return self.built_on(start, model.with_forest(forest), raw)
 
     def segment_mix(self, start: Candidate[Model], column: str) -> Candidate[Model]:
         """A segment of n rows weighs its own model by n / (n + k), with the k that does best on validation rows."""
         assert self.trained.segments is not None
-        own = own_forests(self.trained.segments)
+        own, zero = own_forests(self.trained.segments), np.zeros(self.target.n_outputs)
+        model, stack = start.scorer, stack_bin_indices(start.scorer, self.rows)
+        widened = {
+            name: ForestTerm(Forest.combine([(forest, 1.0, 0)], model.n_stack_columns, zero))
+            for name, (_, forest) in own.items()
+        }
+        ids, linear = matrix_of(self.rows, "ids", np.int32), matrix_of(self.rows, "linear", np.float32)
+        batch = Batch(model.featuriser, {column: self.rows["segment"]}, ids, stack, linear, linear[:, :0])
 
         def mixed(k: int) -> Candidate[Model]:
             weights = {name: rows / (rows + k) for name, (rows, _) in own.items()}
-            forests = {
-                name: Forest.combine([(forest, weights[name], 0)], start.scorer.forest.n_columns, zero)
-                for name, (_, forest) in own.items()
-            }
-            model, raw = SegmentMix.of(start.scorer, column, forests), start.raw.copy()
-            for name, rows in model.rows_by_name(self.rows["segment"]):
-                raw[rows] += weights[name] * own[name][1].predict_binned(bin_indices[rows])
-            return replace(self.built_on(start, model, raw), own_weights=weights)
+            term = SegmentForests(column, {name: trees.scaled(weights[name]) for name, trees in widened.items()})
+            mix = self.built_on(start, replace(model, terms=(*model.terms, term)), start.raw + term.score(batch))
+            return replace(mix, own_weights=weights)
 
-        bin_indices, zero = matrix_of(self.rows, "bin_indices", np.uint8), np.zeros(self.target.n_outputs)
         return min(map(mixed, EVEN_ROWS), key=lambda each: each.valid_loss)
 
     def blend(self, members: Mapping[str, Candidate[Model]]) -> Candidate[Model]:
         """A weighted mean of raw scores. Trees that several members share are served once."""
         scores = [member.raw for member in members.values()]
         blend = fit_blend(self.target, scores, self.labelled, mean_mixes(len(scores)))
-        terms, bias, losses = defaultdict[Source, float](float), blend.bias, blend.losses
+        sources, bias, losses = defaultdict[Source, float](float), blend.bias, blend.losses
         for member, weight in zip(members.values(), blend.weights.tolist(), strict=True):
             bias += weight * member.bias
             losses = losses + weight * (member.losses - self.losses(member.raw))
-            for source, term in member.terms.items():
-                terms[source] += weight * term
+            for source, own_weight in member.sources.items():
+                sources[source] += weight * own_weight
         weights = dict(zip(members, blend.weights.tolist(), strict=True))
-        return Candidate(self.parts.model(terms, bias), blend.of(scores), losses, weights)
+        return Candidate(self.parts.model(sources, bias), blend.of(scores), losses, weights)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from embedforest.datasets.parts import LABEL_COLUMNS, Part, first_parts, parts_of, weighted_labels_of
 from embedforest.runtime.progress import Progress
 from embedforest.runtime.run import Run, Stage
-from embedforest.selection.scoring import Scorer, first_rows, raw_scores
+from embedforest.selection.scoring import AnyModel, first_rows, raw_scores
 from embedforest.stages.network import BASELINE
 from embedforest.tables.columns import decoded
 from embedforest.tasks import metrics
@@ -28,10 +28,10 @@ class _Scored(NamedTuple):
     losses: np.ndarray  # (models, blocks of groups)
     weight: float
     scores: list[np.ndarray]  # for each model, of the part's rows in the sample
-    sides: pa.Table  # those rows' truth and segment
+    sides: pa.Table  # those rows' labels, weights and segment
 
 
-def _score_part(scorers: Sequence[Scorer], job: tuple[Part, int]) -> _Scored:
+def _score_part(scorers: Sequence[AnyModel], job: tuple[Part, int]) -> _Scored:
     part, kept = job
     table = part.read()
     labelled, scores = weighted_labels_of(table), raw_scores(scorers, table)
@@ -56,7 +56,7 @@ def _figures(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> dict[
 
 
 def figures_by_model(
-    run: Run, featurised: Stage, scorers: Mapping[str, Scorer], progress: Progress
+    run: Run, featurised: Stage, scorers: Mapping[str, AnyModel], progress: Progress
 ) -> tuple[dict[str, dict[str, Any]], int]:
     """Each model's test figures, and how many rows those other than the loss were computed on."""
     target, parts = scorers[BASELINE].target, parts_of(featurised, "test")
@@ -90,7 +90,7 @@ def figures_by_model(
     return entries, sides.num_rows
 
 
-def sample_losses(featurised: Stage, scorers: Sequence[Scorer]) -> list[float]:
+def sample_losses(featurised: Stage, scorers: Sequence[AnyModel]) -> list[float]:
     """Each scorer's loss on the first test rows."""
     target = scorers[0].target
     rows = first_rows(featurised, "test", min(CURVE_ROWS, CURVE_VALUES // target.n_outputs))

@@ -12,6 +12,7 @@ from embedforest.features.embedding import Embedding
 from embedforest.forests.engines import EMBEDDED, TABULAR
 from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
+from embedforest.model.terms import ForestTerm, HeadTerm, LinearTerm, Term
 from embedforest.runtime.run import Stage
 from embedforest.stages.embed import scale_of
 from embedforest.stages.fit_features import featuriser_of, schema_of
@@ -34,12 +35,16 @@ class Trained:
     forests: dict[str, Stage]  # by engine
     refined: dict[str, Stage] = field(default_factory=dict)  # by engine
     segments: Stage | None = None
+    terms: dict[str, Term] = field(default_factory=dict)  # by name: terms that are each a whole model of the label
 
 
 class Source(NamedTuple):
-    """One score that models are summed from: the linear score, or a share of a set of trees with its offset."""
+    """One score that models are summed from: the linear score, one of `Trained.terms`, or a set of trees.
 
-    trees: str
+    Trees come with the offset that they were boosted from, and `share` keeps only the first of them.
+    """
+
+    name: str
     engine: str = ""
     share: float = 1.0
 
@@ -63,37 +68,41 @@ class Assembler:
 
         Boosted trees add to all of it. Trees that are averaged have a fitted weight, and fewer must stand for all.
         """
-        forest = self.forests[source.engine][source.trees]
+        forest = self.forests[source.engine][source.name]
         cut = forest.head(round(source.share * forest.n_trees / forest.n_outputs) * forest.n_outputs)
         offset_weights = self.trained.forests[source.engine].manifest.get("offset_weights")
         if offset_weights is None:
             return cut, 1.0
         value = cut.nodes.value * (forest.n_trees / max(cut.n_trees, 1))
-        return Forest(replace(cut.nodes, value=value)), offset_weights[source.trees]
+        return Forest(replace(cut.nodes, value=value)), offset_weights[source.name]
 
-    def model(self, terms: Mapping[Source, float], bias: float = 0.0) -> Model:
-        """The weighted sum of sources, as one forest. Without embedding trees it serves no embeddings."""
-        parts, offsets = [], dict.fromkeys((LINEAR, TABULAR, EMBEDDED), 0.0)
-        for source, weight in terms.items():
-            if weight and source.engine:
+    def model(self, weights: Mapping[Source, float], bias: float = 0.0) -> Model:
+        """The weighted sum of sources, with all trees in one forest. Without embedding trees it has no embeddings."""
+        weights = {source: float(weight) for source, weight in weights.items() if weight}
+        parts, others, offsets = [], [], dict.fromkeys((LINEAR, TABULAR, EMBEDDED), 0.0)
+        for source, weight in weights.items():
+            if source.engine:
                 forest, offset_weight = self._trees(source)
                 parts.append((forest, weight, 0))
-                weight *= offset_weight
-            offsets[source.trees] += float(weight)
-        stacked = any(weight and source.trees == EMBEDDED for source, weight in terms.items())
-        head_weight = offsets[EMBEDDED] * bool(len(self.embedding.head_bias))
-        scale = self.scale if stacked else self.scale[:, :0].copy()
+                offsets[source.name] += weight * offset_weight
+            elif source.name == LINEAR:
+                offsets[LINEAR] += weight
+            else:
+                others.append(self.trained.terms[source.name].scaled(weight))
+        # Embedding trees were boosted from the head if there is one, and all other trees from the linear score.
+        head_weight = offsets[EMBEDDED] if len(self.embedding.head_bias) else 0.0
+        offset_terms = LinearTerm(sum(offsets.values()) - head_weight), HeadTerm(head_weight)
+        embedding = self.embedding if any(source.name == EMBEDDED for source in weights) else None
+        scale = self.scale if embedding else self.scale[:, :0].copy()
         forest = Forest.combine(parts, self.featuriser.n_columns + scale.shape[1], np.full(self.target.n_outputs, bias))
-        embedding = self.embedding if stacked else None
-        return Model(
-            self.target, self.featuriser, embedding, scale, forest, sum(offsets.values()) - head_weight, head_weight
-        )
+        terms = (*(term for term in offset_terms if term.weight), ForestTerm(forest), *others)
+        return Model(self.target, self.featuriser, embedding, scale, terms)
 
     def refined(self, start: Model, engine: str, kind: str) -> Model:
         """What the third step made of a two-step model. `write_refined` is the other half."""
         arrays = storage.read_arrays(self.trained.refined[engine].url(f"{kind}.npz"))
         embedding = start.embedding and Embedding(*(arrays[f"embedding_{name}"] for name in Embedding._fields))
-        return replace(start, embedding=embedding, forest=forest_from_arrays(arrays))
+        return replace(start, embedding=embedding).with_forest(forest_from_arrays(arrays))
 
 
 def write_refined(folder: str, kind: str, model: Model) -> None:

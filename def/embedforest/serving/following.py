@@ -5,9 +5,9 @@ from typing import NamedTuple
 from embedforest import storage
 from embedforest.model.compatibility import Changes, breaking_changes, unaccepted
 from embedforest.model.model import Model
-from embedforest.model.saved import MLFLOW_SCHEMES, load, read_settings
+from embedforest.model.saved import read_settings
 from embedforest.tracking import registry
-from embedforest.tracking.registry import Pinned
+from embedforest.tracking.registry import MLFLOW_SCHEMES, Pinned, load
 
 
 class HeldBack(NamedTuple):

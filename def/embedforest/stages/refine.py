@@ -19,7 +19,7 @@ from embedforest.tasks.metrics import training_losses
 SCALE_ROWS = 20_000  # training rows from which the columns' scales are measured
 
 
-def _phases(pipeline: spec.Pipeline, start: Model, terms: dict[Source, float]) -> list[tuple[tuple[str, ...], bool]]:
+def _phases(pipeline: spec.Pipeline, start: Model, sources: dict[Source, float]) -> list[tuple[tuple[str, ...], bool]]:
     """The kinds of row that each phase trains on, and whether the embeddings learn from them.
 
     Embeddings have memorised their own rows, so they go on with the held-out ones. Before that, a model that rests
@@ -27,7 +27,7 @@ def _phases(pipeline: spec.Pipeline, start: Model, terms: dict[Source, float]) -
     """
     if pipeline.forest.rows == "all" or start.embedding is None:
         return [(("fit", "held_out"), start.embedding is not None)]
-    weights = {source.trees: weight for source, weight in terms.items()}
+    weights = {source.name: weight for source, weight in sources.items()}
     on_tabular = weights.get(TABULAR, 0) > weights[EMBEDDED] and start.n_trees > 0
     return [(("fit", "held_out"), False)] * on_tabular + [(("held_out",), True)]
 
@@ -36,15 +36,15 @@ def _train(
     pipeline: spec.Pipeline,
     trained: Trained,
     name: str,
-    terms: dict[Source, float],
+    sources: dict[Source, float],
     bias: float,
     folder: str,
     worker_group: WorkerGroup,
 ) -> Manifest:
-    from embedforest.network.fuzzy_model import bin_frequencies
+    from embedforest.network.fuzzy_model import bin_frequencies, with_fixed_score
     from embedforest.network.refining import Phase, RefineJob, refine
 
-    start, featurised = Assembler(trained, servable=False).model(terms, bias), trained.featurised
+    start, featurised = Assembler(trained, servable=False).model(sources, bias), trained.featurised
     kinds = [FUZZY, HARDENED] if pipeline.refine.harden else [FUZZY]
     if start.embedding is None and not len(start.forest.nodes.splits()[0]):
         return {"improved": dict.fromkeys(kinds, False), "curve": []}
@@ -66,14 +66,15 @@ def _train(
                 f"{worker_group.size} workers. "
                 "Lower network.workers."
             )
-        return Phase(example_readers(start.featuriser, own), total_rows(parts), embeddings)
+        readers = example_readers(start.featuriser, own)
+        return Phase([partial(with_fixed_score, start, read) for read in readers], total_rows(parts), embeddings)
 
     job = RefineJob(
         name=name,
         settings=pipeline.refine,
         start=start,
         counts=bin_frequencies(stack_bin_indices(start, first_rows(featurised, "fit", SCALE_ROWS))),
-        phases=[phase(*plan) for plan in _phases(pipeline, start, terms)],
+        phases=[phase(*plan) for plan in _phases(pipeline, start, sources)],
         loss=loss,
         mean_weight=trained.prepared.manifest["totals"][0] / total_rows(parts_of(featurised, "fit", "held_out")),
         gpu=pipeline.network.gpu,
@@ -94,7 +95,7 @@ def refine_forests(run: Run, trained: Trained) -> dict[str, Stage]:
 
     def work(engine: str, folder: str, progress: Progress) -> Manifest:
         (start,) = Candidates(pipeline, trained, servable=False).two_step(engine)
-        train = partial(_train, pipeline, trained, f"refine_{engine}", start.terms, start.bias, folder)
+        train = partial(_train, pipeline, trained, f"refine_{engine}", start.sources, start.bias, folder)
         return run.worker_group(train, network.workers, progress, torch=True, gpu=network.gpu)
 
     settings = pipeline.refine.model_dump(exclude={"engine"})

@@ -28,7 +28,7 @@ from embedforest.model.model import Model
 from embedforest.runtime.progress import Progress
 from embedforest.runtime.run import Manifest, Run, Stage, scratch
 from embedforest.runtime.worker_group import WorkerGroup
-from embedforest.selection.candidates import Candidate, Candidates
+from embedforest.selection.candidates import Candidate, Candidates, two_step_name
 from embedforest.selection.scoring import raw_scores
 from embedforest.selection.trained import Trained
 from embedforest.tables.columns import decoded
@@ -98,7 +98,7 @@ def train_segments(run: Run, trained: Trained) -> Stage | None:
         candidates, models = Candidates(pipeline, trained, servable=False), dict[str, Candidate[Model]]()
         for engine in trained.forests:
             (start,) = candidates.two_step(engine)
-            models |= {f"two_step_{engine}": start} | candidates.three_step(engine, start)
+            models |= {two_step_name(engine): start} | candidates.three_step(engine, start)
         hard = [name for name, each in models.items() if isinstance(each.scorer.forest, Forest)]
         best = min(hard, key=lambda name: models[name].valid_loss)
         model, everything = models[best].scorer, parts_of(trained.featurised, "fit", "held_out")

@@ -1,17 +1,22 @@
-"""Finding models in MLflow. Scoring imports this only for a `models:/` or `runs:/` location."""
+"""Loading a model from a folder or from MLflow, which is imported only for a `models:/` or `runs:/` location."""
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.model.compatibility import ACCEPTED_TAG
+from embedforest.model.model import Model
+from embedforest.model.saved import load_model
 from embedforest.redaction import redacted
 
 MODEL_ARTIFACT = "model"
+MLFLOW_SCHEMES = ("models:/", "runs:/")
 DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -63,6 +68,14 @@ def download(uri: str, folder: str) -> str:
     """Fetch a logged model into `folder`, and return where its `model.json` is."""
     with asking_mlflow(f"provide {uri}") as mlflow:
         return os.path.join(mlflow.artifacts.download_artifacts(uri, dst_path=folder), "artifacts", MODEL_ARTIFACT)
+
+
+def load(location: str | os.PathLike[str]) -> Model:
+    """The model at a path, an `s3://` URL or an MLflow URI such as `models:/name@alias`."""
+    if os.fspath(location).startswith(MLFLOW_SCHEMES):
+        with tempfile.TemporaryDirectory() as scratch:
+            return load_model(download(os.fspath(location), scratch))
+    return load_model(storage.absolute(location))
 
 
 class Pinned(NamedTuple):

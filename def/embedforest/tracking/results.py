@@ -69,25 +69,13 @@ def log_results(tracker: Tracker, report: Mapping[str, Any]) -> dict[str, str]:
     return {"run_id": run_id}
 
 
-def _curves_of(report: Mapping[str, Any], name: str) -> list[str]:
-    """The curves of what was trained for this model. A blend of others has none."""
-    curves, engine = report["curves"], name.rpartition("_")[2]
-    if name == "deep_crossing":
-        return [name if name in curves else "embeddings"]
-    if name == "forest_without_embeddings":
-        return [curve for curve in curves if curve.endswith("_plain")][:1]
-    if name.startswith("two_step"):
-        return ["embeddings", *(curve for curve in curves if curve.startswith(engine))]
-    return [curve for curve in curves if curve.startswith("refine") and curve.removeprefix("refine_") in name]
-
-
 def _log_child(client: Any, tracker: Tracker, report: Mapping[str, Any], name: str) -> None:
     entry = report["models"][name]
     tags = {PARENT_TAG: tracker.run_id, "served": str(name == report["served"]).lower()}
     run_id = client.create_run(tracker.experiment_id, tags=tags, run_name=name).info.run_id
     log_settings(client, run_id, {"model": name})
     points = points_of(_figures(entry) | {"one_row_us": entry["latency"]["one_row_p50_us"]})
-    for curve in _curves_of(report, name):
+    for curve in entry["curves"]:
         losses = report["curves"][curve]
         steps = np.unique(np.linspace(0, len(losses) - 1, min(MAX_CHILD_CURVE_POINTS, len(losses))).round())
         points += [(f"curve.{curve}", losses[step], step) for step in steps.astype(int).tolist()]

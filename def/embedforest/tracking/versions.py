@@ -14,9 +14,8 @@ from typing import Any
 
 from embedforest.errors import InputError
 from embedforest.model.compatibility import ACCEPTED_TAG, breaking_changes, unaccepted
-from embedforest.model.saved import load
 from embedforest.spec import load_pipeline
-from embedforest.tracking.registry import asking_mlflow, quiet_mlflow
+from embedforest.tracking.registry import asking_mlflow, load, quiet_mlflow
 
 ALIAS = "champion"
 # A version's tags. `PROMOTED` is "pending" from the gate's verdict until the alias has moved.

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.inspection.columns import StackColumns
-from embedforest.inspection.importance import Importance, forests_by_segment, summary
+from embedforest.inspection.importance import Importance
+from embedforest.model.describing import summary
 from embedforest.model.model import Model
 from embedforest.reporting import plots, tables
 from embedforest.trees.nodes import MISSING_RIGHT
@@ -38,7 +39,7 @@ def _svg(figure: Any) -> str:
 
 def _explored(stack: StackColumns) -> list[dict[str, Any]]:
     """The first trees that fit, taking the segments' forests by turns, after the largest tree."""
-    forests, classes = forests_by_segment(stack.model), stack.model.classes
+    forests, classes = stack.model.forests, stack.model.target.classes
     every = [
         (tree, size, segment)
         for segment, forest in forests.items()

@@ -8,18 +8,15 @@
 | `contributions` | (outputs, input columns): each column's mean contribution, which explanations move into `base` |
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from embedforest.features.rows import Rows
 from embedforest.inspection.columns import HEAD, LINEAR, MIXTURES, NUMBERS, Links, StackColumns
-from embedforest.inspection.explanation import Explainer
-from embedforest.inspection.importance import forests_by_segment
 from embedforest.inspection.mixtures import Mixtures, block_rows, proportions
 from embedforest.model.model import Model
-from embedforest.model.segments import SegmentMix
 from embedforest.tables.columns import Column
 
 AVERAGED_BLOCKS = 4  # bounds the memory for models with many columns and classes
@@ -27,7 +24,7 @@ MAX_NODE_VISITS, MIN_EXPLAINED_ROWS = 200_000_000, 128  # rows x nodes bounds th
 
 
 def _shuffled(stack: StackColumns, rows: Rows, source: int) -> Rows:
-    """With one input column's values partitioned to other rows."""
+    """With one input column's values shuffled among the rows."""
     order, n_fields = np.random.default_rng(0).permutation(rows.size), rows.spans.shape[1]
     own = np.array([raw_column.sources == (source,) for raw_column in stack.raw_columns])
     spans = np.where(own[:n_fields, None], rows.spans[order], rows.spans)
@@ -46,27 +43,29 @@ def _measured_shares(stack: StackColumns, links: Links, rows: Rows, read: Callab
     return np.divide(moves, totals, out=links.even.copy(), where=totals > 0)
 
 
-def _mean_contributions(model: Model, sample: Rows, segments: Column | None) -> np.ndarray:
+def _sliced(other: Mapping[str, Column], start: int, rows: Rows) -> dict[str, Column]:
+    return {name: column.slice(start, rows.size) for name, column in other.items()}
+
+
+def _mean_contributions(model: Model, sample: Rows, other: Mapping[str, Column]) -> np.ndarray:
     """TreeSHAP measures from the trees' training rows, weighted as the trainer did. Served rows are unlike those:
     their counting features see every training row, and no negative among them is dropped.
     """
-    nodes = sum(len(forest.nodes.left) for forest in forests_by_segment(model).values())
+    nodes = sum(len(forest.nodes.left) for forest in model.forests.values())
     rows = sample.take(slice(max(MAX_NODE_VISITS // max(nodes, 1), MIN_EXPLAINED_ROWS)))
-    explainer, size = Explainer(model), block_rows(model)
+    size = block_rows(model)
     total = np.zeros((model.target.n_outputs, len(model.columns)))
     for at in range(0, rows.size, size):
-        block, members = rows.take(slice(at, at + size)), []
-        if isinstance(model, SegmentMix) and segments is not None:
-            members = list(model.rows_by_name(segments.slice(at, block.size)))
-        total += explainer.block(block, members)[0].sum(axis=0)
+        block = rows.take(slice(at, at + size))
+        total += model.explain_block(block, _sliced(other, at, block))[0].sum(axis=0)
     return total / rows.size
 
 
-def with_averages(model: Model, sample: Rows, segments: Column | None = None) -> Model:
-    """The model with its `averages`, from the first rows of a random sample. Each step reads those before it."""
+def with_averages(model: Model, sample: Rows, other: Mapping[str, Column]) -> Model:
+    """The model with its `averages` and its terms' own, from a random sample. `other` has its `other_columns`."""
     model, layer, size = replace(model, averages={}), model.embedding, block_rows(model)
     rows, averages, stack = sample.take(slice(AVERAGED_BLOCKS * size)), model.averages, StackColumns(model)
-    averages["links"] = _measured_shares(stack, stack.links, rows, lambda each: model.stacking_vector(each)[0])
+    averages["links"] = _measured_shares(stack, stack.links, rows, lambda each: model.batch(each, {}).bin_indices)
     averages["term_links"] = _measured_shares(stack, stack.term_links, rows, lambda each: Mixtures(stack, each).terms)
     stack, spreads = StackColumns(model), np.zeros((len(MIXTURES), len(model.columns)))
 
@@ -87,5 +86,7 @@ def with_averages(model: Model, sample: Rows, segments: Column | None = None) ->
         even = over_rows(lambda block: block.numbers_to_inputs(np.ones_like(block.units[:, -1:])))
         spreads[NUMBERS] = even.mean(axis=(0, 1))
     averages["shares"] = proportions(spreads)
-    averages["contributions"] = _mean_contributions(model, sample, segments)
+    batch = model.batch(rows, _sliced(other, 0, rows))
+    model = replace(model, terms=tuple(term.with_averages(batch) for term in model.terms))
+    averages["contributions"] = _mean_contributions(model, sample, other)
     return model

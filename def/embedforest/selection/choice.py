@@ -1,0 +1,118 @@
+"""Building every model that a run can serve, and choosing one on validation rows within the latency budget."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from embedforest.errors import InputError
+from embedforest.model.baseline import Baseline
+from embedforest.model.model import Model
+from embedforest.runtime.progress import say
+from embedforest.selection.blending import clear_gain
+from embedforest.selection.candidates import Candidate, Candidates, two_step_name
+from embedforest.selection.scoring import AnyModel
+from embedforest.spec import Pipeline, Serving
+
+LEAF_LINEAR, BLEND, SEGMENT_MIX = "leaf_linear", "blend", "segment_mix"
+TREE_SHARES = (0.0, 0.03, 0.06, 0.12, 0.25, 0.5, 0.75, 1.0)  # the forest sizes that a latency budget picks from
+CLEAR_GAIN = 2  # standard errors by which a blend must beat the best single model to be served in its place
+FUZZY_GAIN = 1  # and by which a fuzzy forest, which is several times slower, must beat its hardened one
+
+Models = dict[str, Candidate[Model]]
+Latency = Callable[[Candidate[AnyModel]], dict[str, float]]
+
+
+class Choice(NamedTuple):
+    served: str
+    models: Models
+    baseline: Candidate[Baseline]
+    truncations: dict[str, list[Candidate[Model]]]  # each two-step model with each of TREE_SHARES of its trees
+
+
+def _within_budget(settings: Serving, candidate: Candidate[Model], latency: Latency) -> bool:
+    return settings.budget_us is None or latency(candidate)["one_row_p50_us"] <= settings.budget_us
+
+
+def _truncated(
+    settings: Serving, truncations: list[Candidate[Model]], network_loss: float, latency: Latency
+) -> Candidate[Model]:
+    """The whole forest, unless a setting asks for fewer trees."""
+    allowed = [truncated for truncated in truncations if _within_budget(settings, truncated, latency)]
+    if not allowed:
+        fastest = min(latency(truncated)["one_row_p50_us"] for truncated in truncations)
+        raise InputError(
+            f"serving.budget_us is {settings.budget_us:g}, but a row takes {fastest:.1f} µs even without trees. "
+            "Raise it, or use fewer features, and run again: the finished stages are reused."
+        )
+    if settings.match_network:
+        for truncated in allowed:
+            if truncated.valid_loss <= network_loss:
+                return truncated
+        say("No smaller forest matches the network on the validation rows, so the forest keeps its trees.")
+    return allowed[-1]
+
+
+def _best(models: Models) -> str:
+    return min(models, key=lambda name: models[name].valid_loss)
+
+
+def _blends(pipeline: Pipeline, candidates: Candidates, simple: Models, two_step: Models, whole: Models) -> Models:
+    """`whole` has the untruncated two-step and three-step models, one of which is the segments' global model."""
+    blends = {}
+    if pipeline.blends.enabled:
+        blends[LEAF_LINEAR] = candidates.leaf_linear(two_step[_best(two_step)])
+        blends[BLEND] = candidates.blend(two_step | simple)
+    if (segments := candidates.trained.segments) and pipeline.data.segment:
+        blends[SEGMENT_MIX] = candidates.segment_mix(whole[segments.manifest["global"]], pipeline.data.segment)
+    return blends
+
+
+def _served(settings: Serving, two_step: Models, refined: Models, blends: Models, latency: Latency) -> str:
+    """The best on validation rows, within the budget. `match_network` asks for few trees, not for the least loss."""
+    if settings.match_network:
+        return _best(two_step)
+    allowed = {name: each for name, each in refined.items() if _within_budget(settings, each, latency)}
+    singles = two_step | {
+        name: each
+        for name, each in allowed.items()
+        if each.hardened is None
+        or each.hardened not in allowed.values()
+        or clear_gain(each.hardened.losses - each.losses, FUZZY_GAIN)
+    }
+    name = _best(singles)
+    better = {
+        blend: each
+        for blend, each in blends.items()
+        if _within_budget(settings, each, latency) and clear_gain(singles[name].losses - each.losses, CLEAR_GAIN)
+    }
+    return _best(better) if better else name
+
+
+def _chosen(name: str, settings: Serving, models: Models, latency: Latency) -> str:
+    again = "and run again: the finished stages are reused."
+    if name not in models:
+        raise InputError(f"serving.model is {name!r}, but this run can serve {', '.join(models)}. Choose one, {again}")
+    if not _within_budget(settings, models[name], latency):
+        raise InputError(
+            f"serving.model {name} takes {latency(models[name])['one_row_p50_us']:.1f} µs a row, which is over "
+            f"serving.budget_us. Raise that or choose another model, {again}"
+        )
+    return name
+
+
+def choose(pipeline: Pipeline, candidates: Candidates, latency: Latency) -> Choice:
+    settings, trained = pipeline.serving, candidates.trained
+    baseline, simple = candidates.baseline(), candidates.without_embeddings(pipeline.blends.enabled)
+    by_size = {two_step_name(engine): candidates.two_step(engine, TREE_SHARES) for engine in trained.forests}
+    two_step = {
+        name: _truncated(settings, truncations, baseline.valid_loss, latency) for name, truncations in by_size.items()
+    }
+    whole, refined = {name: truncations[-1] for name, truncations in by_size.items()}, Models()
+    for engine in trained.refined:
+        refined |= candidates.three_step(engine, whole[two_step_name(engine)])
+    blends = _blends(pipeline, candidates, simple, two_step, whole | refined)
+    servable = simple | two_step | refined | blends
+    if settings.model is None:
+        served = _served(settings, two_step, refined, blends, latency)
+    else:
+        served = _chosen(settings.model, settings, servable, latency)
+    return Choice(served, servable, baseline, by_size)
