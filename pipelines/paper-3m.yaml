@@ -1,4 +1,5 @@
-# The 3,590,000-row experiment of Deep Embedding Forest (section 6.1), on the synthetic log. See docs/paper.md.
+# The 3,590,000-row experiment of Deep Embedding Forest (section 6.1), on the synthetic log.
+# See docs/benchmarks/paper.md.
 #   embedforest generate runs/paper/3m --rows 3590000 --dense 300 --seed 2
 #   embedforest generate runs/paper/valid --rows 200000 --dense 300 --seed 0
 #   embedforest generate runs/paper/test --rows 3640000 --dense 300 --seed 1

@@ -1,4 +1,5 @@
-# The 60,000,000-row experiment of Deep Embedding Forest (section 6.3), on the synthetic log. See docs/paper.md.
+# The 60,000,000-row experiment of Deep Embedding Forest (section 6.3), on the synthetic log.
+# See docs/benchmarks/paper.md.
 #   embedforest generate runs/paper/60m --rows 60000000 --dense 300 --seed 3
 #   embedforest generate runs/paper/valid --rows 200000 --dense 300 --seed 0
 #   embedforest generate runs/paper/test --rows 3640000 --dense 300 --seed 1

@@ -1,10 +1,12 @@
 """The manual's examples and the notebooks.
 
 Every command, pipeline file and Python block in the manual is parsed. A block right after `<!-- run -->` is also run,
-in a folder that has logs/, new.parquet, pipeline.yaml and runs/first. Python blocks have `table` and `ads`.
+in a folder that has logs/, new.parquet, pipeline.yaml and runs/first, and a YAML block there replaces pipeline.yaml.
+Python blocks have `table` and `ads`. The tutorial starts from an empty folder instead.
 """
 
 import ast
+import json
 import os
 import re
 import shlex
@@ -22,12 +24,13 @@ import yaml
 
 import embedforest
 from embedforest.cli import app
-from embedforest.spec import load_pipeline
+from embedforest.spec import Pipeline, Section, load_pipeline
 from embedforest.tables.synthetic import SyntheticLog
 from tests.conftest import QUICK
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "notebooks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 BLOCK = re.compile(r"^(<!-- run -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMANDS = typer.main.get_command(app)
 
@@ -36,7 +39,23 @@ def lines_of(code):
     return [(line, shlex.split(line, comments=True)) for line in code.replace("\\\n", " ").splitlines()]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", BLOCK.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def settings_of(section):
+    for name, field in section.model_fields.items():
+        is_section = isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+        yield from settings_of(field.annotation) if is_section else [name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_examples_parse_and_links_lead_somewhere(page):
     text = page.read_text("utf-8")
     for _, language, code in BLOCK.findall(text):
@@ -48,8 +67,19 @@ def test_examples_parse_and_links_lead_somewhere(page):
             _, name, *arguments = shlex.split(line, comments=True)
             command = COMMANDS.commands[name]
             command.make_parser(typer.Context(command)).parse_args(arguments)
-    for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_reference_names_everything_that_the_parsers_accept():
+    settings, commands = ((ROOT / f"docs/reference/{name}.md").read_text("utf-8") for name in ("pipeline", "commands"))
+    assert not [name for name in settings_of(Pipeline) if f"`{name}`" not in settings]
+    for name, command in COMMANDS.commands.items():
+        assert re.search(rf"`{name}\b", commands), name
+        for option in (parameter for parameter in command.params if parameter.param_type_name == "option"):
+            assert any(flag in commands for flag in option.opts + option.secondary_opts), option.opts
 
 
 @pytest.fixture(scope="module")
@@ -65,17 +95,15 @@ def workspace(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "<!-- run -->" in page.read_text("utf-8")], ids=lambda page: page.name
-)
-def test_marked_examples_run(page, workspace, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "page"))
-    names = dict.fromkeys(("table", "ads"), pq.read_table("new.parquet"))
+def run_marked_blocks(page, names):
     blocks = [block for marked, *block in BLOCK.findall(page.read_text("utf-8")) if marked]
     assert len(blocks) == page.read_text("utf-8").count("<!-- run -->")
     for language, code in blocks:
         if language == "python":
             exec(code, names)
+            continue
+        if language == "yaml":
+            Path("pipeline.yaml").write_text(code)
             continue
         for line, words in lines_of(code):
             if words[:2] == ["embedforest", "init"]:
@@ -84,6 +112,23 @@ def test_marked_examples_run(page, workspace, tmp_path, monkeypatch):
                 assert not COMMANDS.main(words[1:], standalone_mode=False)
             else:
                 subprocess.run(line, shell=True, check=True)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != TUTORIAL and "<!-- run -->" in page.read_text("utf-8")], ids=name_of
+)
+def test_marked_examples_run(page, workspace, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "page"))
+    run_marked_blocks(page, dict.fromkeys(("table", "ads"), pq.read_table("new.parquet")))
+
+
+def test_the_tutorial_leads_from_nothing_to_a_champion_that_answers_its_request(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    run_marked_blocks(TUTORIAL, {})
+    (body,) = re.findall(r"-d '(.*?)'", TUTORIAL.read_text("utf-8"), re.DOTALL)
+    (row,) = json.loads(body)["rows"]
+    assert 0 < embedforest.load("models:/tutorial@champion").predict_one(row) < 1
 
 
 def test_the_notebooks_run_and_plot(tmp_path):
