@@ -21,8 +21,8 @@ import yaml
 from benchmarks.accuracy.peers import PEERS, TimeLimit, read_splits
 from embedforest.reporting.tables import print_table
 from embedforest.runtime.executor import local_cores
-from embedforest.tasks.metrics import WeightedLabels, loss
-from embedforest.tasks.target import Target
+from embedforest.tasks.registry import TASKS
+from embedforest.tasks.target import WeightedLabels
 
 
 def ours(folder, out, seed):
@@ -44,8 +44,8 @@ def peer_loss(pipeline, test, labels, predictions):
         order = np.argsort(groups, kind="stable")
     raw = predictions.reshape(len(labels), -1)
     raw = np.log(raw / (1 - raw)) if task == "binary" else np.log(raw) if task == "multiclass" else raw
-    return loss(
-        Target(task), raw[order], WeightedLabels(labels.astype(float), np.ones(len(labels)), groups).take(order)
+    return TASKS[task]().loss(
+        raw[order], WeightedLabels(labels.astype(float), np.ones(len(labels)), groups).take(order)
     )
 
 

@@ -22,7 +22,6 @@ from embedforest.selection.scoring import stack_bin_indices
 from embedforest.selection.trained import Assembler, Source, Trained
 from embedforest.spec import RandomForest
 from embedforest.stages.prepare import target_of
-from embedforest.tasks.metrics import loss
 from embedforest.trees import Forest
 
 
@@ -79,7 +78,7 @@ def losses(run: Path, variant: Variant, seed: int) -> Iterator[float]:
     calibration = calibrate(target, means[0], offsets[0], held_out[0].labelled)
     for rows, mean, offset in zip(held_out, means, offsets, strict=True):
         raw = calibration.of(mean, offset) if variant.calibrated else logit(mean.clip(1e-4, 1 - 1e-4))
-        yield loss(target, raw, rows.labelled)
+        yield target.loss(raw, rows.labelled)
 
 
 def main() -> None:

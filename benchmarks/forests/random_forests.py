@@ -21,11 +21,11 @@ from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.runtime.executor import open_executor
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.spec import RandomForest
-from embedforest.tasks.metrics import WeightedLabels, loss
-from embedforest.tasks.target import Target
+from embedforest.tasks.binary import Binary
+from embedforest.tasks.target import WeightedLabels
 
 COLUMNS, HELD_OUT_ROWS, PART_ROWS = 500, 50_000, 50_000
-TARGET = Target("binary", ["0", "1"])
+TARGET = Binary(["0", "1"])
 
 
 def weighted_labels_of(labels: np.ndarray) -> WeightedLabels:
@@ -58,7 +58,7 @@ def compare(rows: int, trees: int, min_leaves: list[int]) -> None:
         both = (code_rows([BinnedPart(len(x), partial(codes_of, x, cuts))], labels) for x, labels in ((X, y), valid))
         forest = fit_random_forest(job_of(*both), settings, WorkerGroup()).forest
         seconds, nodes = time.process_time() - started, forest.nodes
-        test_loss = loss(TARGET, forest.predict_binned(codes_of(test[0], cuts)), weighted_labels_of(test[1]))
+        test_loss = TARGET.loss(forest.predict_binned(codes_of(test[0], cuts)), weighted_labels_of(test[1]))
         return seconds, len(nodes.left) // (2 * trees), len(list(nodes.levels())), test_loss
 
     def theirs(min_leaf: int) -> tuple[float, int, int, float]:
@@ -67,7 +67,7 @@ def compare(rows: int, trees: int, min_leaves: list[int]) -> None:
         seconds, grown = time.process_time() - started, peer.estimators_
         on_valid, on_test = (logit(peer.predict_proba(x)[:, 1:].clip(0.01, 0.99)) for x, _ in (valid, test))
         calibrated = calibrate(TARGET, on_valid, 0 * on_valid, weighted_labels_of(valid[1])).of(on_test, 0 * on_test)
-        test_loss = min(loss(TARGET, raw, weighted_labels_of(test[1])) for raw in (on_test, calibrated))
+        test_loss = min(TARGET.loss(raw, weighted_labels_of(test[1])) for raw in (on_test, calibrated))
         return seconds, sum(t.get_n_leaves() for t in grown) // trees, max(t.get_depth() for t in grown), test_loss
 
     def show(title: str, figures: tuple[float, int, int, float]) -> None:
@@ -115,7 +115,7 @@ def time_generated(rows: int, trees: int, worker_group: WorkerGroup) -> str:
     own = replace(worker_group, threads=1, all_reduce=all_reduce, progress=report)
     forest = fit_random_forest(job, RandomForest(trees=trees), own).forest
     nodes, test = forest.nodes, generated_codes(HELD_OUT_ROWS, range(10_000, 10_001))
-    test_loss = loss(TARGET, forest.predict_binned(test.parts[0].read()), test.labelled)
+    test_loss = TARGET.loss(forest.predict_binned(test.parts[0].read()), test.labelled)
     grown, seconds, waited = np.subtract(marks[-1], marks[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     shape = f"{len(nodes.left) // (2 * trees):,} | {len(list(nodes.levels()))}"

@@ -26,8 +26,8 @@ from embedforest.stages.forest import train_forest
 from embedforest.stages.network import train_network
 from embedforest.stages.prepare import prepare
 from embedforest.tables.synthetic import SyntheticLog
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import Target
+from embedforest.tasks.binary import Binary
+from embedforest.tasks.target import WeightedLabels
 from embedforest.training.checks import check_pipeline
 from embedforest.training.pipeline import open_run
 
@@ -60,7 +60,7 @@ def _peak(engine, rows):
         valid = BinnedRows(parts[:1], labelled.take(slice(PART_ROWS)), train.offset[:PART_ROWS])
         name, external = engine.partition(",")[0], "external" in engine
         shape = {"num_leaves" if name == "lightgbm" else "max_leaves": 31}
-        target, bin_counts = Target("binary", ["0", "1"]), np.full(COLUMNS, 255)
+        target, bin_counts = Binary(["0", "1"]), np.full(COLUMNS, 255)
         fit_forest(
             ForestJob("", name, target, train, valid, bin_counts, shape, 3, 3, 0, external=external), WorkerGroup()
         )

@@ -16,7 +16,6 @@ from embedforest.forests.random.engine import fit_random_forest, grow_trees
 from embedforest.forests.random.leaves import as_nodes
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.spec import RandomForest
-from embedforest.tasks.metrics import training_losses
 from embedforest.trees import Forest
 from tests.runtime.test_distributed import TARGETS, forest_job, sample
 
@@ -121,7 +120,7 @@ def test_uneven_workers_and_small_batches_grow_one_workers_forest(task, monkeypa
     cuts = (slice(0, 300), slice(0, 0), slice(300, None))
     jobs = [job_of(*(tuple(array[cut] for array in rows) for rows in (train, valid)), task) for cut in cuts]
     scores = alone.forest.predict_binned(valid[0].astype(np.uint8))
-    losses, weights = training_losses(whole.target, scores, whole.valid.labelled)
+    losses, weights = whole.target.training_losses(scores, whole.valid.labelled)
     assert losses.sum() / weights.sum() == pytest.approx(alone.curve[-1], rel=1e-4)
     assert alone.curve[-1] < 0.75 * alone.curve[0]
     assert alone.forest.nodes.output.tolist() == list(range(whole.target.n_outputs)) * 6

@@ -113,7 +113,6 @@ def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
     from embedforest.selection.trained import Assembler
     from embedforest.spec import Network
     from embedforest.stages.network import example_readers
-    from embedforest.tasks.metrics import loss
 
     trained = trained_in(clicks[0])
     start = Assembler(trained).model({Source("plain", "xgboost"): 0.4, Source("stack", "xgboost"): 0.6}, 0.1)
@@ -129,7 +128,7 @@ def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
         batch = Batcher(model.reading, False).batch(examples, np.arange(part.rows))
         list(stepper.steps([batch]))
         served.append(after := model.served())
-        expected = loss(start.target, *raw_scores([after], rows), examples.labelled)
+        expected = start.target.loss(*raw_scores([after], rows), examples.labelled)
         assert stepper.losses(batch)[0].item() / part.rows == pytest.approx(expected, abs=1e-5)
     assert np.abs(np.subtract(*raw_scores(served, rows))).mean() < 1e-3
     old, new = (each.forest.to_arrays() | each.embedding._asdict() for each in (before, after))

@@ -14,7 +14,6 @@ from embedforest import spec
 from embedforest.datasets.parts import parts_of
 from embedforest.features.embedding import embed_encoded
 from embedforest.model.baseline import Baseline
-from embedforest.model.compatibility import same_meaning
 from embedforest.model.model import Model
 from embedforest.network.deep_crossing import DeepCrossing
 from embedforest.network.resuming import restore
@@ -27,13 +26,15 @@ from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import featuriser_of, fit_features
 from embedforest.stages.network import EMBEDDINGS, layout_of, network_of
 from embedforest.stages.prepare import prepare, target_of
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import Target
+from embedforest.tasks.binary import Binary
+from embedforest.tasks.multiclass import Multiclass
+from embedforest.tasks.regression import Regression
+from embedforest.tasks.target import WeightedLabels
 from embedforest.training.checks import check_pipeline
 from embedforest.training.pipeline import up_to_network
 from tests.conftest import QUICK
 
-BINARY = Target("binary", ["0", "1"])
+BINARY = Binary(["0", "1"])
 
 
 def quietly(*_):
@@ -77,17 +78,17 @@ def test_skill_keeps_its_own_limit():
 
 
 def test_a_champions_scores_keep_their_meaning_under_another_target():
-    old, new = Target("regression", [], 10, 2), Target("regression", [], 13, 5)
+    old, new = Regression([], 10, 2), Regression([], 13, 5)
     raw = np.array([[1.0], [-3.0]])
-    assert new.predictions(gate.in_units_of(new, old, raw)) == pytest.approx(old.predictions(raw))
-    old, new = Target("multiclass", ["b", "c"]), Target("multiclass", ["a", "c", "b"])
-    moved = new.predictions(gate.in_units_of(new, old, np.log([[0.2, 0.8]])))
+    assert new.predictions(new.converted(old, raw)) == pytest.approx(old.predictions(raw))
+    old, new = Multiclass(["b", "c"]), Multiclass(["a", "c", "b"])
+    moved = new.predictions(new.converted(old, np.log([[0.2, 0.8]])))
     assert moved[0] == pytest.approx([0, 0.8, 0.2], abs=1e-5)
-    assert same_meaning(BINARY, Target("binary", ["false", "true"]))
-    assert not same_meaning(BINARY, Target("binary", ["1", "0"]))
-    assert not same_meaning(BINARY, Target("binary", ["legit", "fraud"]))
-    assert same_meaning(old, new)
-    assert not same_meaning(old, Target("multiclass", ["0", "1", "2"]))
+    assert BINARY.same_meaning(Binary(["false", "true"]))
+    assert not BINARY.same_meaning(Binary(["1", "0"]))
+    assert not BINARY.same_meaning(Binary(["legit", "fraud"]))
+    assert old.same_meaning(new)
+    assert not old.same_meaning(Multiclass(["0", "1", "2"]))
 
 
 def prepared_run(folder, table, features, name="log", **data):

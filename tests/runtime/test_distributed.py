@@ -20,16 +20,19 @@ from embedforest.forests.boosting import default_shape
 from embedforest.forests.engines import fit_forest, trainer_of
 from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.runtime.worker_group import WorkerGroup
-from embedforest.tasks.metrics import WeightedLabels, loss, training_losses
-from embedforest.tasks.target import Target
+from embedforest.tasks.binary import Binary
+from embedforest.tasks.multiclass import Multiclass
+from embedforest.tasks.ranking import Ranking
+from embedforest.tasks.regression import Regression
+from embedforest.tasks.target import WeightedLabels
 from tests.conftest import command, free_port
 
 ENGINES = ["lightgbm", "xgboost"]
 TARGETS = {
-    "binary": Target("binary", ["0", "1"]),
-    "multiclass": Target("multiclass", ["a", "b", "c"]),
-    "regression": Target("regression"),
-    "ranking": Target("ranking"),
+    "binary": Binary(["0", "1"]),
+    "multiclass": Multiclass(["a", "b", "c"]),
+    "regression": Regression(),
+    "ranking": Ranking(),
 }
 
 
@@ -104,8 +107,8 @@ def test_two_workers_match_one_even_when_sorted_by_the_useful_column(in_worker_g
     alone = forest_job(engine, task, (bin_indices, labels), valid)
     assert curve == other_curve
     assert min(curve) == pytest.approx(min(fit_forest(alone, WorkerGroup())[1]), rel=0.03, abs=0.005)
-    losses, weights = training_losses(
-        alone.target, forest.predict_binned(valid[0].astype(np.uint8)), alone.valid.labelled
+    losses, weights = alone.target.training_losses(
+        forest.predict_binned(valid[0].astype(np.uint8)), alone.valid.labelled
     )
     assert losses.sum() / weights.sum() == pytest.approx(min(curve), 1e-4)
 
@@ -376,7 +379,7 @@ def test_the_served_kernels_equal_the_torch_network(clicks):
     model, curve = fit_network(job, WorkerGroup())
     (layer, deep), (encoded, labelled) = model.export(), job.valid[0]()
     assert min(curve) < curve[0]
-    assert loss(job.target, embed_encoded(layer, encoded)[:, -1:], labelled) == pytest.approx(min(curve), abs=1e-5)
+    assert job.target.loss(embed_encoded(layer, encoded)[:, -1:], labelled) == pytest.approx(min(curve), abs=1e-5)
 
     from embedforest.network.batches import Batcher
     from embedforest.network.optimiser import Stepper
@@ -384,7 +387,7 @@ def test_the_served_kernels_equal_the_torch_network(clicks):
     batch = Batcher(job.layout, False).batch(job.valid[0](), np.arange(len(labelled.labels)))
     theirs = Stepper(model.eval(), job.settings, "binary", 1, 1.0).losses(batch)[0][0].item() / len(labelled.labels)
     ours = Baseline(job.target, featuriser, layer, deep).score_encoded(encoded)
-    assert loss(job.target, ours, labelled) == pytest.approx(theirs, abs=1e-5)
+    assert job.target.loss(ours, labelled) == pytest.approx(theirs, abs=1e-5)
 
 
 def test_the_network_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):

@@ -12,8 +12,10 @@ import embedforest
 from embedforest import InputError
 from embedforest.selection.blending import fit_blend, mean_mixes
 from embedforest.selection.leaf_layer import fit_leaf_layer
-from embedforest.tasks.metrics import WeightedLabels, loss
-from embedforest.tasks.target import Target
+from embedforest.tasks.binary import Binary
+from embedforest.tasks.registry import TASKS
+from embedforest.tasks.regression import Regression
+from embedforest.tasks.target import WeightedLabels
 from embedforest.trees import Forest
 from tests.conftest import QUICK
 from tests.trees.test_fuzzy_kernels import random_bin_indices, random_nodes
@@ -58,14 +60,14 @@ def weighted_labels_of(labels):
 
 
 def test_the_leaf_layer_learns_what_leaves_miss_and_is_not_flattered_by_noise():
-    rng, target = np.random.default_rng(0), Target("binary", ["0", "1"])
+    rng, target = np.random.default_rng(0), Binary(["0", "1"])
     true, bin_indices = Forest(random_nodes(rng, [8] * 20, 1)), random_bin_indices(rng, 40_000)
     timid = Forest.combine([(true, 0.2, 0)], true.n_columns, [0])
     labelled = weighted_labels_of(rng.logistic(size=len(bin_indices)) < true.predict_binned(bin_indices)[:, 0])
     seen, fresh = slice(20_000), slice(20_000, None)
 
     def loss_of(forest, rows):
-        return loss(target, forest.predict_binned(bin_indices[rows]), labelled.take(rows))
+        return target.loss(forest.predict_binned(bin_indices[rows]), labelled.take(rows))
 
     def layered(forest):
         return fit_leaf_layer(
@@ -76,14 +78,14 @@ def test_the_leaf_layer_learns_what_leaves_miss_and_is_not_flattered_by_noise():
     assert np.array_equal(layer.nodes.threshold, timid.nodes.threshold)
     assert loss_of(layer, fresh) - loss_of(true, fresh) < 0.3 * (loss_of(timid, fresh) - loss_of(true, fresh))
     layer, held_out = layered(true)
-    assert loss_of(layer, seen) < loss_of(true, seen) < loss(target, held_out, labelled.take(seen)) + 2e-5
+    assert loss_of(layer, seen) < loss_of(true, seen) < target.loss(held_out, labelled.take(seen)) + 2e-5
 
 
 def test_a_blend_averages_independent_errors_and_drops_a_useless_model():
     rng = np.random.default_rng(0)
     y = rng.normal(size=5_000)
     scores = [(y + rng.normal(0, 0.3, len(y)))[:, None] for _ in range(2)] + [rng.normal(size=(len(y), 1))]
-    weights = fit_blend(Target("regression"), scores, weighted_labels_of(y), mean_mixes(3)).weights
+    weights = fit_blend(Regression(), scores, weighted_labels_of(y), mean_mixes(3)).weights
     assert weights == pytest.approx([0.48, 0.48, 0], abs=0.11)
 
 
@@ -120,7 +122,7 @@ def test_large_segments_get_their_own_models_and_new_ones_the_global(fit):
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression", "ranking"])
 def test_weighted_gradients_match_finite_differences(task):
-    rng, target = np.random.default_rng(0), Target(task, ["a", "b", "c"])
+    rng, target = np.random.default_rng(0), TASKS[task](["a", "b", "c"])
     raw, step = rng.normal(size=(2, 12, target.n_outputs))
     labels, groups, weights = rng.integers(0, 2, 12).astype(np.float32), np.arange(12) // 4, rng.random(12)
     above, below = (weights @ target.row_losses(raw + size * step, labels, groups) for size in (1e-5, -1e-5))

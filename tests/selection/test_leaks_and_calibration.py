@@ -9,8 +9,9 @@ from sklearn import metrics
 from embedforest.datasets.parts import matrix_of
 from embedforest.features.folds import Folds
 from embedforest.selection.blending import boosted_mixes, fit_blend, mean_mixes
-from embedforest.tasks.metrics import WeightedLabels, entropy, relative_loss, task_metrics
-from embedforest.tasks.target import Target
+from embedforest.tasks.binary import Binary
+from embedforest.tasks.metrics import entropy, relative_loss
+from embedforest.tasks.target import WeightedLabels
 
 
 def assert_nothing_is_learned_from_random_labels(fit, tmp_path, n_ids):
@@ -122,7 +123,7 @@ def binary_truth(logits, rng):
 
 
 def test_calibration_is_applied_only_when_it_is_needed():
-    rng, target = np.random.default_rng(0), Target("binary", ["0", "1"])
+    rng, target = np.random.default_rng(0), Binary(["0", "1"])
     logits = rng.normal(-1, 1, 20_000)
     labelled = binary_truth(logits, rng)
     assert fit_blend(target, [logits[:, None]], labelled, mean_mixes(1))[:2] == ([1.0], 0.0)
@@ -131,7 +132,7 @@ def test_calibration_is_applied_only_when_it_is_needed():
 
 
 def test_a_blend_adds_what_two_models_learned_apart_and_drops_noise():
-    rng, target = np.random.default_rng(0), Target("binary", ["0", "1"])
+    rng, target = np.random.default_rng(0), Binary(["0", "1"])
     a, b, noise = rng.normal(size=(3, 20_000, 1))
     labelled = binary_truth((a + b)[:, 0], rng)
     assert fit_blend(target, [a, b, 0 * a], labelled, boosted_mixes()).weights[:2] == pytest.approx([1, 1], abs=0.05)
@@ -139,10 +140,10 @@ def test_a_blend_adds_what_two_models_learned_apart_and_drops_noise():
 
 
 def test_weighted_metrics_equal_those_of_repeated_rows():
-    rng, target = np.random.default_rng(0), Target("binary", ["0", "1"])
+    rng, target = np.random.default_rng(0), Binary(["0", "1"])
     raw, shown = rng.normal(size=(300, 1)), rng.integers(1, 9, 300)
     clicks = rng.binomial(shown, target.predictions(raw))
-    found = task_metrics(target, raw, WeightedLabels(clicks / shown, shown, np.arange(300)))
+    found = target.metrics(raw, WeightedLabels(clicks / shown, shown, np.arange(300)))
     labels = np.concatenate([np.arange(n) < k for n, k in zip(shown, clicks, strict=True)])
     scores = np.repeat(target.predictions(raw), shown)
     assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, scores))

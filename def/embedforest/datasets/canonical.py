@@ -7,51 +7,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.datasets.parts import field_name, table_of
-from embedforest.errors import InputError
 from embedforest.features.rows import Inputs, string_hashes
 from embedforest.features.text import mix
 from embedforest.spec import Pipeline
 from embedforest.tables.columns import as_ids, as_names, as_numbers, as_seconds
-
-MAX_GRADE = 30
-_NO_LABEL = ["", "nan", "null", "#n/a", "<na>"]
-
-
-def _refuse(wrong: np.ndarray, column: str, cause: str) -> None:
-    if wrong.any():
-        raise InputError(
-            f"Column {column!r} {cause} ({wrong.sum():,} of {len(wrong):,} rows read). Correct or drop them."
-        )
+from embedforest.tasks.registry import TASKS
+from embedforest.tasks.regression import Regression
+from embedforest.tasks.target import refuse_rows
 
 
 def _amounts(table: pa.Table, column: str | None) -> np.ndarray:
     if column is None:
         return np.ones(table.num_rows)
     values = as_numbers(table[column], column)
-    _refuse(~(np.isfinite(values) & (values >= 0)), column, "must be 0 or more, but is negative, missing or infinite")
+    refuse_rows(
+        ~(np.isfinite(values) & (values >= 0)), column, "must be 0 or more, but is negative, missing or infinite"
+    )
     return values
 
 
 def labels_of(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
     """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
     data = pipeline.data
-    if pipeline.task in ("binary", "multiclass") and data.impressions is None:
-        words = as_names(table[data.label], data.label)
-        absent = _NO_LABEL + ["na", "n/a", "?"] * (pipeline.task == "binary")
-        return words, ~pc.is_in(pc.ascii_lower(words), pa.array(absent, words.type)).to_numpy(zero_copy_only=False)
-    labels = as_numbers(table[data.label], data.label)
-    known = ~np.isnan(labels)
-    _refuse(np.isinf(labels), data.label, "has infinite labels")
-    if pipeline.task == "ranking":
-        wrong = known & ~np.isin(labels, np.arange(MAX_GRADE + 1))
-        _refuse(wrong, data.label, f"must hold whole grades from 0 to {MAX_GRADE} for ranking, but has others")
-    if data.impressions is not None:
-        impressions = np.zeros(len(labels))
-        impressions[known] = _amounts(table.filter(known), data.impressions)
-        _refuse((labels < 0) | (labels > impressions), data.label, f"is below 0 or above {data.impressions!r}")
-        known &= impressions > 0
-        labels = labels / np.where(known, impressions, 1)
-    return labels, known
+    if data.impressions is None:
+        return TASKS[pipeline.task].read_labels(table[data.label], data.label)
+    clicks, known = Regression.read_labels(table[data.label], data.label)
+    impressions = np.zeros(len(clicks))
+    impressions[known] = _amounts(table.filter(known), data.impressions)
+    refuse_rows((clicks < 0) | (clicks > impressions), data.label, f"is below 0 or above {data.impressions!r}")
+    known &= impressions > 0
+    return clicks / np.where(known, impressions, 1), known
 
 
 def canonical_rows(
@@ -70,7 +55,7 @@ def canonical_rows(
     times = np.zeros(table.num_rows)
     if data.time is not None:
         times = as_seconds(table[data.time], data.time, data.time_format, epoch=bool(epoch_unit), unit=epoch_unit)
-        _refuse(~np.isfinite(times), data.time, "orders the rows, but is missing in some")
+        refuse_rows(~np.isfinite(times), data.time, "orders the rows, but is missing in some")
     segments = {}
     if data.segment is not None:
         segments["segment"] = as_names(table[data.segment], data.segment, inputs.id_types.get(data.segment))

@@ -20,8 +20,7 @@ from embedforest.features.rows import Inputs
 from embedforest.runtime.progress import Progress
 from embedforest.runtime.run import Run, Stage
 from embedforest.stages.prepare import inputs_of, target_of
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import Target
+from embedforest.tasks.target import Target, WeightedLabels
 
 MAX_TABLE_CELLS = 1 << 27  # keys x out-of-fold tables x features a key
 MAX_RATES = 8  # with many classes, counting features keep rates for the commonest
@@ -130,9 +129,7 @@ class Counter:
 
 def counter_of(prepared: Stage, folds: Folds) -> Counter:
     target, totals = target_of(prepared), np.array(prepared.manifest["totals"])
-    rate = totals[1] / totals[0]
-    # The prior counts as about one row of the rarer class; rounded, so that single labels don't move it.
-    strength = 2.0 ** -round(np.log2(min(rate, 1 - rate))) if target.task == "binary" else 2.0
+    strength = target.prior_rows(totals[1] / totals[0])
     return Counter(inputs_of(prepared), folds, target, np.argsort(-totals[1:], kind="stable")[:MAX_RATES], strength)
 
 

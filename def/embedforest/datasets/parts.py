@@ -10,7 +10,7 @@ from embedforest import storage
 from embedforest.features.rows import Rows, rows_of
 from embedforest.runtime.run import Stage
 from embedforest.tables.columns import column_matrix, decoded, matrix_column
-from embedforest.tasks.metrics import WeightedLabels
+from embedforest.tasks.target import WeightedLabels
 
 LABEL_COLUMNS = ["label", "weight", "group"]
 BLOCK_ROWS = 16_384  # taken through the kernels at a time

@@ -16,7 +16,7 @@ from embedforest.datasets.parts import (
 )
 from embedforest.features.folds import Folds
 from embedforest.features.rows import Inputs, Rows, hash_values
-from embedforest.tasks.metrics import WeightedLabels
+from embedforest.tasks.target import WeightedLabels
 
 
 class Shard(NamedTuple):

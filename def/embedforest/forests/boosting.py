@@ -3,11 +3,10 @@
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,8 +16,6 @@ from embedforest.forests.trainer import BinnedPart as BinnedPart
 from embedforest.forests.trainer import BinnedRows, Fitted, ForestJob, Trainer
 from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.worker_group import WorkerGroup
-from embedforest.tasks.metrics import WeightedLabels, training_losses
-from embedforest.tasks.target import group_numbers, within_groups
 from embedforest.trees import Forest
 
 MIN_GAIN = 1e-4  # patience is renewed only when the loss has fallen by this share
@@ -54,12 +51,6 @@ def default_shape(rows: int, columns: int, has_fields: bool) -> Shape:
         l2=20.0,
         random_thresholds=has_fields and rows < 100_000,
     )
-
-
-def ranking_objective(labelled: WeightedLabels) -> Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]:
-    """Gradients and curvatures of the pairwise squared error, in the form that both libraries call."""
-    group = group_numbers(labelled.groups)
-    return lambda raw, _: (within_groups(raw.ravel() - labelled.labels, group) * labelled.weights, labelled.weights)
 
 
 @dataclass
@@ -113,7 +104,7 @@ def _boost(trainer: BoostingTrainer, job: ForestJob, worker_group: WorkerGroup) 
     rows, n_outputs, labelled = sum(shard_rows), job.target.n_outputs, job.valid.labelled
 
     def global_loss(raw: np.ndarray) -> float:
-        total, weight = worker_group.sum(*(part.sum() for part in training_losses(job.target, raw, labelled)))
+        total, weight = worker_group.sum(*(part.sum() for part in job.target.training_losses(raw, labelled)))
         return float(total / max(weight, 1e-300))
 
     def joined(*forests: Forest) -> Forest:

@@ -10,14 +10,13 @@ import numpy as np
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import MAX_BINS, MISSING
-from embedforest.forests.boosting import BoostingTrainer, Shape, default_shape, ranking_objective
+from embedforest.forests.boosting import BoostingTrainer, Shape, default_shape
 from embedforest.forests.lightgbm_network import networked
 from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
 from embedforest.forests.trainer import BinnedPart, BinnedRows, Footprint, ForestJob
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.trees import Forest
 
-OBJECTIVES = {"binary": "binary", "multiclass": "multiclass", "regression": "regression", "ranking": "none"}
 # One of LightGBM's bins for each of ours, whatever rows a worker holds.
 BINNING = {"max_bin": MAX_BINS + 2, "min_data_in_bin": 1, "feature_pre_filter": False}
 RESERVED = (
@@ -101,8 +100,8 @@ def _dataset(rows: BinnedRows, reference: lightgbm.Dataset, params: dict[str, An
 
 class _Booster:
     def __init__(self, job: ForestJob, shape: Shape, worker_group: WorkerGroup, opened: ExitStack) -> None:
-        self.task, self.n_outputs = job.target.task, job.target.n_outputs
-        self.objective = ranking_objective(job.train.labelled) if self.task == "ranking" else None
+        self.target, self.n_outputs = job.target, job.target.n_outputs
+        self.objective = job.target.own_objective(job.train.labelled)
         params = {
             "num_leaves": shape.leaves,
             "learning_rate": shape.learning_rate,
@@ -119,7 +118,7 @@ class _Booster:
             **({} if "force_row_wise" in job.params else {"force_col_wise": True}),
             **_by_main_name(job.params),
             **BINNING,
-            "objective": OBJECTIVES[self.task],
+            "objective": job.target.objectives["lightgbm"],
             "num_class": self.n_outputs,
             "metric": "None",
             "pre_partition": True,
@@ -127,7 +126,8 @@ class _Booster:
         if worker_group.size > 1 and params.get("use_quantized_grad"):
             raise InputError("forest.lightgbm.use_quantized_grad gives wrong trees with several workers. Remove it.")
         # The binary objective reads only a label's sign, and doesn't train on a shard of one class.
-        if self.task == "binary" and any(worker_group.gather(set(np.unique(job.train.labelled.labels)) != {0, 1})):
+        labels = job.train.labelled.labels
+        if params["objective"] == "binary" and any(worker_group.gather(set(np.unique(labels)) != {0, 1})):
             params["objective"] = "cross_entropy"
         reference = lightgbm.Dataset(_reference_rows(job), params=params).construct()
         train = _dataset(job.train, reference, params)
@@ -151,10 +151,7 @@ class _Booster:
             return "", 0.0, False
 
         self.booster.eval_valid(keep)
-        scores = linked[0].reshape(-1, self.n_outputs)
-        if self.task == "binary":
-            return np.log(scores.clip(1e-300) / (1 - scores).clip(1e-16))
-        return np.log(scores.clip(1e-300)) if self.task == "multiclass" else scores
+        return self.target.unlinked(linked[0].reshape(-1, self.n_outputs))
 
     def n_rounds(self) -> int:
         return self.booster.current_iteration()

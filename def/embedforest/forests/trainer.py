@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedforest.runtime.worker_group import WorkerGroup
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import Target
+from embedforest.tasks.target import Target, WeightedLabels
 from embedforest.trees import Forest
 
 

@@ -18,19 +18,13 @@ from xgboost.tracker import RabitTracker
 
 from embedforest.errors import InputError
 from embedforest.features.quantising import MAX_BINS
-from embedforest.forests.boosting import BoostingTrainer, Shape, default_shape, ranking_objective
+from embedforest.forests.boosting import BoostingTrainer, Shape, default_shape
 from embedforest.forests.parameters import by_main_name, refuse_harmful, refuse_ignored
 from embedforest.forests.trainer import BinnedPart, BinnedRows, Footprint, ForestJob
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.trees import Forest
 from embedforest.trees.nodes import MISSING_RIGHT
 
-OBJECTIVES = {
-    "binary": "binary:logistic",
-    "multiclass": "multi:softprob",
-    "regression": "reg:squarederror",
-    "ranking": "reg:squarederror",  # with our own gradients
-}
 RESERVED = (
     *("objective", "num_class", "eval_metric", "base_score", "booster", "tree_method", "max_bin", "multi_strategy"),
     *("n_estimators", "num_boost_round", "early_stopping_rounds", "updater", "process_type"),
@@ -81,7 +75,7 @@ def _matrix(job: ForestJob, rows: BinnedRows, threads: int, cache: str, referenc
 class _Booster:
     def __init__(self, job: ForestJob, shape: Shape, worker_group: WorkerGroup, folder: str) -> None:
         self.n_outputs = job.target.n_outputs
-        self.objective = ranking_objective(job.train.labelled) if job.target.task == "ranking" else None
+        self.objective = job.target.own_objective(job.train.labelled)
         by_depth = "max_depth" in job.params
         params = {
             **({} if by_depth else {"grow_policy": "lossguide", "max_depth": 0, "max_leaves": shape.leaves}),
@@ -93,7 +87,7 @@ class _Booster:
             "verbosity": 0,
             **by_main_name("xgboost", job.params, ALIASES),
             **({"num_class": self.n_outputs} if self.n_outputs > 1 else {}),
-            "objective": OBJECTIVES[job.target.task],
+            "objective": job.target.objectives["xgboost"],
             "base_score": 0.5,
             "tree_method": "hist",
             "max_bin": MAX_BINS + 1,

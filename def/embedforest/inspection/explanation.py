@@ -57,7 +57,7 @@ def explain_in_blocks(
     with ThreadPoolExecutor(threads) as pool:
         list((pool.map if threads > 1 else map)(explain_block, range(0, table.num_rows, size)))
     scores = scores * target.scale + target.centre
-    if target.task == "multiclass":  # what moves every class alike changes no probability
+    if target.output_per_class:  # what moves every class alike changes no probability
         contributions -= contributions.mean(axis=2, keepdims=True)
         scores -= scores.mean(axis=1, keepdims=True)
     else:

@@ -1,44 +1,14 @@
 """What would break for the callers of one model if another took its place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-import pyarrow as pa
-
-from embedforest.errors import InputError
 from embedforest.features.rows import Inputs
 from embedforest.model.model import Model
 from embedforest.tables.names import plain_name
-from embedforest.tasks.labels import encode_labels
-from embedforest.tasks.target import Target
 
 LABEL = "label"  # stands for the label column, whose name a model doesn't hold
 ACCEPTED_TAG = "accepted_columns"  # of a registered version: a JSON list of the changes that the user has accepted
 Changes = dict[str, str]  # for each column, what has changed about it
-
-
-def has_class(target: Target, name: str) -> bool:
-    """In any spelling, such as "yes" for 1."""
-    try:
-        encode_labels(target, pa.chunked_array([[name]]))
-    except (KeyError, InputError):
-        return False
-    return True
-
-
-def renamed(old: Target, classes: Sequence[str]) -> bool:
-    """A binary label has a new value. Among many classes some may come and go, but not most of them."""
-    known = sum(has_class(old, name) for name in classes)
-    return known < len(classes) if old.task == "binary" else 2 * known < min(len(classes), len(old.classes))
-
-
-def same_meaning(old: Target, new: Target) -> bool:
-    """Whether callers could take one model's predictions for the other's."""
-    if old.task != new.task or not old.classes:
-        return old.task == new.task
-    if old.task == "multiclass":
-        return not renamed(old, new.classes)
-    positive = new.classes[1]
-    return has_class(old, positive) and bool(encode_labels(old, pa.chunked_array([[positive]]))[0])
 
 
 def _readings(inputs: Inputs, columns: Iterable[str]) -> dict[str, str]:
@@ -70,7 +40,7 @@ def changed_inputs(old: Model, new: Model) -> Changes:
 
 def breaking_changes(old: Model, new: Model) -> Changes:
     changes = changed_inputs(old, new)
-    if not same_meaning(old.target, new.target):
+    if not old.target.same_meaning(new.target):
         changes[LABEL] = "the label has another task, other classes or another positive class"
     return changes
 

@@ -34,7 +34,7 @@ def summary(model: Model) -> dict[str, str]:
 
 def dump_lines(model: Model) -> Iterator[str]:
     stack = StackColumns(model)
-    yield from setting_lines("target", dataclasses.asdict(model.target))
+    yield from setting_lines("target", model.target.to_json())
     yield from setting_lines("inputs", dataclasses.asdict(model.featuriser.inputs))
     for part, arrays in model.tables().items():
         yield from table_lines(part, arrays)

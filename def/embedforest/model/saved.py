@@ -25,7 +25,7 @@ from embedforest.model.model import Model
 from embedforest.model.terms import TERMS
 from embedforest.model.validation import check_model
 from embedforest.storage import Arrays
-from embedforest.tasks.target import Target
+from embedforest.tasks.registry import target_from_json
 
 FORMAT_VERSION = 2
 _FORMAT_1_NAMES = {"families": "crosses", "free_cuts": "label_free_edges", "label_cuts": "label_edges"}
@@ -56,7 +56,7 @@ def save_model(model: Model, folder: str) -> None:
                 file.write(content.getbuffer())
     settings = {
         "format_version": FORMAT_VERSION,
-        "target": dataclasses.asdict(model.target),
+        "target": model.target.to_json(),
         "inputs": dataclasses.asdict(model.featuriser.inputs),
         "terms": terms,
         "arrays": files,
@@ -114,7 +114,7 @@ def _assemble(folder: str, settings: dict[str, Any]) -> Model:
         kind = own.pop("kind")
         terms.append(kinds[kind].from_saved(own, parts[f"{kind}_{number}"]))
     model = Model(
-        Target(**settings["target"]),
+        target_from_json(settings["target"]),
         Featuriser(Inputs(**settings["inputs"]), **parts["featuriser"]),
         Embedding(**parts["embedding"]) if parts["embedding"] else None,
         scale,

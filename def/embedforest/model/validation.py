@@ -1,7 +1,6 @@
 """Everything the kernels assume about a model's arrays."""
 
 import math
-from typing import get_args
 
 import numpy as np
 
@@ -13,11 +12,9 @@ from embedforest.model.array_checks import check_array, require
 from embedforest.model.model import Model
 from embedforest.tables.ids import ID_TYPES
 from embedforest.tables.times import TICKS_A_SECOND
-from embedforest.tasks.target import Task
 
 
 def check_model(model: Model) -> None:
-    require(model.target.task in get_args(Task), "target")
     _check_settings(model)
     _check_featuriser(model)
     if model.embedding is not None:

@@ -10,8 +10,7 @@ from embedforest.features.embedding import Embedding, dense_inputs
 from embedforest.features.featuriser import Encoded
 from embedforest.features.text import GRAM_BEGIN, GRAM_END
 from embedforest.jit import kernel
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import group_numbers
+from embedforest.tasks.target import WeightedLabels, group_numbers
 
 
 class Examples(NamedTuple):

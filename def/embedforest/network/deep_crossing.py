@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from embedforest import spec
+from embedforest.features import linear
 from embedforest.features.embedding import START_BIAS, Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.model.baseline import DeepLayers
+from embedforest.tasks.target import Target
 
 DOT_WEIGHT = 0.5
 
@@ -94,14 +96,14 @@ class DeepCrossing(nn.Module):
         return layer, DeepLayers([array(each.weight.T) for each in linears], biases, array(self.gate))
 
 
-def row_losses(task: str, scores: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
+def row_losses(target: Target, scores: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
     """The differentiable twin of `Target.row_losses`."""
-    if task == "multiclass":
+    if target.link == linear.SOFTMAX:
         return functional.cross_entropy(scores, labels.long(), reduction="none")
-    if task == "binary":
+    if target.link == linear.LOGISTIC:
         return functional.binary_cross_entropy_with_logits(scores[:, 0], labels, reduction="none")
     errors = scores[:, 0] - labels
-    if task == "ranking":
+    if target.by_group:
         sizes = torch.zeros_like(errors).index_add(0, groups, torch.ones_like(errors))
         errors = errors - torch.zeros_like(errors).index_add(0, groups, errors)[groups] / sizes[groups]
     return errors.square()

@@ -70,8 +70,8 @@ def fit_model(model: DeepCrossing, job: NetworkJob, worker_group: WorkerGroup) -
     """Leaves the model at its best check. Returns the validation loss at each check, starting before the first step."""
     settings = job.settings
     model.to("cuda" if settings.gpu else "cpu")
-    stepper = Stepper(model, settings, job.target.task, worker_group.size, job.mean_weight)
-    batcher = Batcher(job.layout, whole_groups=job.target.task == "ranking")
+    stepper = Stepper(model, settings, job.target, worker_group.size, job.mean_weight)
+    batcher = Batcher(job.layout, whole_groups=job.target.by_group)
     global_batch = settings.batch_size or batch_size(job.global_rows)
     torch.set_num_threads(min(worker_group.threads, max(global_batch // worker_group.size // ROWS_A_THREAD, 1)))
     steps = min(max(int(job.global_rows // global_batch * job.check_epochs), STEPS_A_CHECK[0]), STEPS_A_CHECK[1])

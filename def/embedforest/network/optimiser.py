@@ -16,6 +16,7 @@ from embedforest import spec
 from embedforest.network.batches import Bags, Batch, transpose
 from embedforest.network.deep_crossing import DeepCrossing, row_losses
 from embedforest.network.exchange import Exchange
+from embedforest.tasks.target import Target
 
 STEPS_AHEAD = 16  # prepared together, so that the hosts meet once for them all
 ADAM: dict[str, Any] = {
@@ -51,8 +52,8 @@ class Stepper:
     On a GPU the dense layers run in bf16, batches come from pinned memory, and a step never reads from the device.
     """
 
-    def __init__(self, model: DeepCrossing, settings: spec.Network, task: str, workers: int, mean_weight: float):
-        self.model, self.settings, self.task, self.exchange = model, settings, task, Exchange(workers)
+    def __init__(self, model: DeepCrossing, settings: spec.Network, target: Target, workers: int, mean_weight: float):
+        self.model, self.settings, self.target, self.exchange = model, settings, target, Exchange(workers)
         self.mean_weight, self.device = mean_weight, model.table.device
         self.bf16 = self.ahead = self.device.type == "cuda"
         self.parameters = [parameter for parameter in model.parameters() if parameter.numel()]
@@ -95,7 +96,7 @@ class Stepper:
         fields = sums.view(len(labels), len(self.model.layout.first_rows), sums.shape[1])
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             scores = self.model(fields, dense, linear)
-        return torch.stack([row_losses(self.task, each.float(), labels, groups) @ weights for each in scores]), sums
+        return torch.stack([row_losses(self.target, each.float(), labels, groups) @ weights for each in scores]), sums
 
     def steps(self, batches: Iterable[Batch]) -> Iterator[None]:
         """Take a step for each batch. Every worker must have equally many."""

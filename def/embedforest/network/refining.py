@@ -118,7 +118,7 @@ class _Refiner:
             parameter.requires_grad_(phase.embeddings or name == "moves")
         rates = {"learning_rate": LEARNING_RATE * rate, "embedding_rate": EMBEDDING_RATE * rate * phase.embeddings}
         settings = spec.Network().model_copy(update=rates)
-        stepper = Stepper(self.model, settings, job.start.target.task, self.worker_group.size, job.mean_weight)
+        stepper = Stepper(self.model, settings, job.start.target, self.worker_group.size, job.mean_weight)
         stepper.squares.fill_(START_SQUARES)
         return stepper
 
@@ -140,7 +140,7 @@ class _Refiner:
         epochs = settings.epochs * (ANNEALING_EPOCHS if phase.annealing else 1)
         n_steps, losses = math.ceil(epochs * phase.global_rows / global_batch), state["checks"][number]
         steps = min(math.ceil(n_steps / (CHECKS // 2 if phase.annealing else CHECKS)), STEPS_A_CHECK[1])
-        batcher = Batcher(self.model.reading, whole_groups=job.start.target.task == "ranking")
+        batcher = Batcher(self.model.reading, whole_groups=job.start.target.by_group)
         readers = [partial(_without_bags, read) if job.start.embedding is None else read for read in phase.train]
         seed = [job.seed, worker_group.rank, number, len(losses)]
         batches = batcher.endless(readers, max(global_batch // worker_group.size, 1), seed)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from embedforest.tasks.registry import TASKS
+
 
 def figures(report: Mapping[str, Any]) -> dict[str, Any]:
     """Matplotlib figures by name. They are made without pyplot, which would want a display and global state."""
@@ -58,4 +60,4 @@ def _calibration(axes: Any, report: Mapping[str, Any]) -> None:
         axes.errorbar(predicted, observed, bars, marker="o", markersize=4, linewidth=1, label=_label(report, name))
     axes.axline((predicted[0], predicted[0]), slope=1, color="grey", linestyle="--", linewidth=1)
     axes.set(title="Calibration on test rows; bars are two standard errors", xlabel="mean prediction")
-    axes.set_ylabel("accuracy" if report["task"] == "multiclass" else "mean label")
+    axes.set_ylabel("accuracy" if TASKS[report["task"]].output_per_class else "mean label")

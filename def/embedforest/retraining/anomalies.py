@@ -18,7 +18,9 @@ from embedforest.spec import Pipeline
 from embedforest.tables.columns import as_numbers
 from embedforest.tables.partitions import Partition
 from embedforest.tables.sources import SourceFile, check_columns, first_rows, naming, partition_pieces, read_piece
-from embedforest.tasks.labels import MAX_CLASSES, class_target, encode_labels
+from embedforest.tasks.classification import MAX_CLASSES
+from embedforest.tasks.registry import TASKS
+from embedforest.tasks.target import FoundLabels
 
 BATCH_ROWS, THREADS = 262_144, 8
 NEIGHBOURS = 14
@@ -71,7 +73,7 @@ def _tally(pipeline: Pipeline, middle: float, file: SourceFile) -> tuple[int, Co
 
 
 def _middle(pipeline: Pipeline, files: Sequence[Sequence[SourceFile]]) -> float:
-    if pipeline.task not in ("regression", "ranking"):
+    if TASKS[pipeline.task].classifies:
         return 0.0
     label, filled = pipeline.data.label, [own for own in files if any(file.rows for file in own)]
     samples = [as_numbers(first_rows(own, [label], 1_000)[label], label) for own in filled[:: len(filled) // 32 + 1]]
@@ -84,9 +86,9 @@ def _outcome_counts(pipeline: Pipeline, tallies: Sequence[Counter[str]]) -> tupl
     total, data = sum(tallies, Counter[str]()), pipeline.data
     names = sorted(total)
     counts = np.array([[tally[name] for name in names] for tally in tallies], float)
-    if pipeline.task == "binary" and not data.impressions and len(names) > 2:
-        target = class_target("binary", total, data.positive, data.label)
-        return target.classes, counts @ np.eye(2)[encode_labels(target, pa.chunked_array([names])).astype(int)]
+    if TASKS[pipeline.task].has_positive_class and not data.impressions and len(names) > 2:
+        target = TASKS[pipeline.task].of_labels(FoundLabels(data.label, total, positive=data.positive))
+        return target.classes, counts @ np.eye(2)[target.encode(pa.chunked_array([names])).astype(int)]
     return names, counts
 
 

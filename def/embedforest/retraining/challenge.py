@@ -11,7 +11,7 @@ import pyarrow as pa
 from embedforest import storage
 from embedforest.datasets.parts import Part, packed_rows, parts_of, weighted_labels_of
 from embedforest.errors import InputError
-from embedforest.model.compatibility import Changes, changed_inputs, columns_read_alike, same_meaning, unaccepted
+from embedforest.model.compatibility import Changes, changed_inputs, columns_read_alike, unaccepted
 from embedforest.model.latency import SINGLE_ROWS
 from embedforest.model.model import Model
 from embedforest.retraining import gate, unseen
@@ -26,8 +26,7 @@ from embedforest.selection.scoring import raw_scores
 from embedforest.stages.featurise import featurised_table
 from embedforest.stages.prepare import inputs_of, prepare, shard_rows_of, target_of
 from embedforest.tables.sources import check_columns, first_rows
-from embedforest.tasks import metrics
-from embedforest.tasks.metrics import WeightedLabels
+from embedforest.tasks.target import WeightedLabels
 from embedforest.tracking.registry import load
 
 MAX_VALUES = 4_000_000  # rows x outputs that the gate reads
@@ -134,7 +133,7 @@ class Challenge:
         label, accepted = self.run.pipeline.data.label, self.run.pipeline.retrain.gate.accept_columns
         meaning, unreadable = {}, self._unreadable(champion.model)
         changes = self.changed | changed_inputs(champion.model, challenger) | unreadable
-        if same_meaning(champion.model.target, challenger.target):
+        if champion.model.target.same_meaning(challenger.target):
             changes |= changed_label(label, champion.model, challenger)
         else:
             meaning[label] = "the champion has another task, other classes or another positive class"
@@ -167,14 +166,14 @@ class Challenge:
             until = defender.until if defender and self.splits.order == "time" else -np.inf
             newer = count_newer_rows(self.run, self.prepared, challenger, until, progress)
             fresher = self._scores(newer.through(EARLIER), jobs, progress)[0]
-            losses = {"without": metrics.loss(target, raw, labelled), "with": metrics.loss(target, fresher, labelled)}
+            losses = {"without": target.loss(raw, labelled), "with": target.loss(fresher, labelled)}
             if losses["with"] >= losses["without"]:
                 newer = None
             elif not (defender and defender.as_trained):
                 scores[CHALLENGER] = fresher
         if defender:
             raw = self._scores(defender.model, _jobs(defender.prepared, masks, target.n_outputs), progress)[0]
-            models[CHAMPION], scores[CHAMPION] = defender.model, gate.in_units_of(target, defender.model.target, raw)
+            models[CHAMPION], scores[CHAMPION] = defender.model, target.converted(defender.model.target, raw)
         checks = gate.judge(settings.gate, target, labelled, scores, self._latencies(models))
         verdict = Verdict(checks, challenger, jobs, [defender.note] if defender and defender.note else [], losses)
         if defender:

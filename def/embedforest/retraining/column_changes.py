@@ -9,7 +9,6 @@ from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import expit
 
 from embedforest.features.counting import cross_of
 from embedforest.features.featuriser import Featuriser
@@ -24,7 +23,6 @@ DENSE_FALL, SPARSE_FALL = 2.5, 20.0  # the factor by which a share must fall: fr
 RESCALED, SHIFTED, CALENDAR = 3.0, 10.0, 500.0
 STEADY_PERIODS, COMMONEST_IDS = 3, 10
 BIN_EDGE_RATIO, MANY_VALUES = 15.0, 3  # for a champion without a profile
-LABEL_ODDS_RATIO, LABEL_SIZE_RATIO = 4.0, 8.0
 OPPOSITE = -0.5  # the correlation of two models' scores below which their labels mean opposite things
 Periods = Sequence[Period]
 
@@ -105,17 +103,9 @@ def changed_within(profile: Profile) -> Changes:
 
 def changed_label(name: str, champion: Model, challenger: Model) -> Changes:
     """For a whole window. The check of partitions against their neighbours finds a change within one."""
-    models, task = (champion, challenger), challenger.target.task
-    if task == "binary":
-        old, new = (float(model.featuriser.linear_base[-1, 0]) for model in models)  # the training rows' log odds
-        if abs(new - old) > np.log(LABEL_ODDS_RATIO):
-            rates = f"{expit(new):.2%} of rows, against {expit(old):.2%}"
-            return {name: f"{name!r} is positive in {rates} in the champion's data"}
-    elif task == "regression":
-        old, new = (float(np.hypot(model.target.centre, model.target.scale)) for model in models)
-        if max(new / old, old / new) > LABEL_SIZE_RATIO:
-            return {name: f"{name!r} has values {new / old:.3g} times as large as those in the champion's data"}
-    return {}
+    old, new = (float(model.featuriser.linear_base[-1, 0]) for model in (champion, challenger))
+    shift = champion.target.label_shift(old, challenger.target, new)
+    return {name: f"{name!r} {shift} in the champion's data"} if shift else {}
 
 
 def reversed_label(name: str, champion: np.ndarray, challenger: np.ndarray) -> Changes:

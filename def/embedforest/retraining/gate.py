@@ -14,15 +14,13 @@ from embedforest.model.latency import each_call_us, single_rows
 from embedforest.model.model import Model
 from embedforest.tasks import metrics
 from embedforest.tasks.calibration import miscalibration
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import Target, log_softmax
+from embedforest.tasks.target import Target, WeightedLabels
 
 CHALLENGER, CHAMPION, CONSTANT = "challenger", "champion", "constant"
 MIN_ROWS = 30  # a bootstrap of fewer says nothing
 TIMING_ROUNDS = 5
 # A challenger is as good as the champion up to this relative loss; or up to the second, if that may be chance.
 AS_GOOD, AS_GOOD_BY_CHANCE = 100.25, 101.0
-UNKNOWN_CLASS = np.log(1e-6)  # a champion's log probability for a class that it never saw
 
 
 class Check(NamedTuple):
@@ -30,14 +28,6 @@ class Check(NamedTuple):
     passed: bool
     reason: str
     figures: Mapping[str, float] = {}
-
-
-def in_units_of(target: Target, own: Target, raw: np.ndarray) -> np.ndarray:
-    """Raw scores for the target `own`, as scores for `target`: each training scales labels and lists classes anew."""
-    if target.task != "multiclass":
-        return (raw * own.scale + own.centre - target.centre) / target.scale
-    padded = np.pad(log_softmax(raw), ((0, 0), (0, 1)), constant_values=UNKNOWN_CLASS)
-    return padded[:, [own.classes.index(name) if name in own.classes else -1 for name in target.classes]]
 
 
 def one_row_latencies(models: Mapping[str, Model], sample: pa.Table) -> dict[str, float]:
@@ -58,9 +48,7 @@ def _loss_check(
     target: Target, labelled: WeightedLabels, scores: Mapping[str, np.ndarray], baseline: str, limit: float | None
 ) -> Check:
     """With a `limit`, the whole interval must be below it. Without one, the challenger need only be as good."""
-    (ours, weights), (theirs, _) = (
-        metrics.group_losses(target, scores[name], labelled) for name in (CHALLENGER, baseline)
-    )
+    (ours, weights), (theirs, _) = (target.group_losses(scores[name], labelled) for name in (CHALLENGER, baseline))
     relative, (low, high) = metrics.relative_loss(ours, theirs)
     loss, baseline_loss = (float(each.sum() / max(weights.sum(), 1e-300)) for each in (ours, theirs))
     if limit is None:
@@ -71,7 +59,7 @@ def _loss_check(
     return Check(
         "loss" if baseline == CHAMPION else "skill",
         passed,
-        f"{metrics.LOSS_NAMES[target.task]} {loss:.5g} is {relative:.2f}% of the {baseline}'s {baseline_loss:.5g} on "
+        f"{target.loss_name} {loss:.5g} is {relative:.2f}% of the {baseline}'s {baseline_loss:.5g} on "
         f"{len(labelled.labels):,} rows; the 95% interval is {low:.2f} to {high:.2f}, {rule}",
         {"challenger": loss, baseline: baseline_loss, "relative": relative, "low": low, "high": high},
     )
@@ -110,6 +98,6 @@ def judge(
     checks = [_loss_check(target, labelled, scores, CONSTANT, 100)]
     if CHAMPION in scores:
         checks.append(_loss_check(target, labelled, scores, CHAMPION, settings.max_relative_loss))
-    if target.task != "ranking":
+    if not target.by_group:
         checks.append(_calibration_check(target, labelled, scores, settings.max_calibration_error))
     return [*checks, _latency_check(settings, latencies)]

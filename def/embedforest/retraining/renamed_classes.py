@@ -5,19 +5,20 @@ from collections.abc import Sequence
 
 from embedforest.datasets.canonical import labels_of
 from embedforest.errors import InputError
-from embedforest.model.compatibility import renamed, unaccepted
+from embedforest.model.compatibility import unaccepted
 from embedforest.retraining.window import Window
 from embedforest.spec import Pipeline
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import check_columns
-from embedforest.tasks.labels import MAX_CLASSES
+from embedforest.tasks.classification import MAX_CLASSES
+from embedforest.tasks.registry import TASKS
 from embedforest.tasks.target import Target
 
 
 def sampled_classes(pipeline: Pipeline, window: Window) -> list[str]:
     """A rare class may be missed, so the prepared rows are checked again."""
     data, files = pipeline.data, [file for found in window.files.values() for file in found]
-    if pipeline.task not in ("binary", "multiclass") or data.impressions:
+    if not TASKS[pipeline.task].classifies or data.impressions:
         return []
     check_columns(files, [data.label])
     labels, known = labels_of(pipeline, spread_sample(files, [data.label]))
@@ -26,10 +27,10 @@ def sampled_classes(pipeline: Pipeline, window: Window) -> list[str]:
 
 def require_known_classes(pipeline: Pipeline, champion: Target, classes: Sequence[str]) -> None:
     label = pipeline.data.label
-    if champion.task != pipeline.task or not renamed(champion, classes):
+    if champion.task != pipeline.task or not champion.renamed(classes):
         return
     if unaccepted({label: "renamed"}, pipeline.retrain.gate.accept_columns):
-        positive = "set data.positive to the class to predict, and " if champion.task == "binary" else ""
+        positive = "set data.positive to the class to predict, and " if champion.has_positive_class else ""
         raise InputError(
             f"Label column {label!r} has classes that the champion doesn't know, so the two models can't be compared. "
             f"Restore the old names throughout the window. Or, if they were renamed on purpose, {positive}"

@@ -18,6 +18,7 @@ from embedforest.retraining.window import SplitFiles
 from embedforest.runtime.progress import Progress
 from embedforest.runtime.run import Run, Stage
 from embedforest.stages.prepare import inputs_of
+from embedforest.tasks.registry import TASKS
 from embedforest.tasks.target import group_numbers
 
 MAX_HASHED_ROWS = 4_000_000  # past this a version keeps a share of its rows, chosen by hash
@@ -54,7 +55,7 @@ def _whole_groups(part: Part, mask: np.ndarray) -> np.ndarray:
 
 def _usable(run: Run, parts: Sequence[Part], masks: Masks) -> Masks:
     """A ranking is judged on whole groups."""
-    return list(map(_whole_groups, parts, masks)) if run.pipeline.task == "ranking" else masks
+    return list(map(_whole_groups, parts, masks)) if TASKS[run.pipeline.task].by_group else masks
 
 
 def rows_after(run: Run, splits: SplitFiles, prepared: Stage, until: float) -> Masks:

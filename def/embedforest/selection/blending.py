@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
-from embedforest.tasks.metrics import WeightedLabels, training_losses
-from embedforest.tasks.target import Target, group_numbers
+from embedforest.tasks.target import Target, WeightedLabels, group_numbers
 
 FOLDS, RESAMPLES, BLOCKS = 5, 200, 500
 STEPS = 5  # weights are tried in fifths
@@ -52,7 +51,7 @@ def fit_blend(target: Target, scores: list[np.ndarray], labelled: WeightedLabels
     stacked, group, rng = np.array(scores, np.float64), group_numbers(labelled.groups), np.random.default_rng(0)
     block = np.arange(group[-1] + 1) % BLOCKS
     losses = np.array(
-        [np.bincount(block, training_losses(target, np.tensordot(m, stacked, 1), labelled)[0]) for m in mixes]
+        [np.bincount(block, target.training_losses(np.tensordot(m, stacked, 1), labelled)[0]) for m in mixes]
     )
     resampled = losses[:, None] * rng.exponential(size=(RESAMPLES, losses.shape[1]))
 
@@ -69,8 +68,8 @@ def fit_blend(target: Target, scores: list[np.ndarray], labelled: WeightedLabels
         plain[held] = np.tensordot(mix, stacked[:, held], 1)
         calibrated[held] = slope * plain[held] + bias
     (before, weights), (after, _) = (
-        training_losses(target, plain, labelled),
-        training_losses(target, calibrated, labelled),
+        target.training_losses(plain, labelled),
+        target.training_losses(calibrated, labelled),
     )
     (mix, (slope, bias)), total = fit(-1), max(weights.sum(), 1e-300)
     if clear_gain(before - after, 1):
@@ -79,7 +78,7 @@ def fit_blend(target: Target, scores: list[np.ndarray], labelled: WeightedLabels
 
 
 def _calibration(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> np.ndarray:
-    if target.task == "ranking" or not labelled.weights.any():
+    if target.by_group or not labelled.weights.any():
         return np.array([1.0, 0.0])
     share = labelled.weights / labelled.weights.sum(dtype=np.float64)
 

@@ -21,7 +21,6 @@ from embedforest.selection.scoring import raw_scores, stack_bin_indices
 from embedforest.selection.trained import LINEAR, Assembler, Source, Trained, own_forests
 from embedforest.spec import Pipeline
 from embedforest.stages.network import BASELINE, EMBEDDINGS
-from embedforest.tasks.metrics import training_losses
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 
@@ -69,7 +68,7 @@ class Candidates:
         self.labelled = weighted_labels_of(self.rows)
 
     def losses(self, raw: np.ndarray) -> np.ndarray:
-        losses, weights = training_losses(self.target, raw, self.labelled)
+        losses, weights = self.target.training_losses(raw, self.labelled)
         return losses / max(weights.sum(), 1e-300)
 
     def baseline(self) -> Candidate[Baseline]:

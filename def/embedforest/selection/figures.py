@@ -16,8 +16,7 @@ from embedforest.stages.network import BASELINE
 from embedforest.tables.columns import decoded
 from embedforest.tasks import metrics
 from embedforest.tasks.calibration import calibration_bins
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import Target
+from embedforest.tasks.target import Target, WeightedLabels
 
 MAX_SEGMENTS = 50
 METRIC_VALUES, METRIC_ROWS = 4_000_000, 1_000_000  # of scores a model, kept for the metrics that rank rows
@@ -35,7 +34,7 @@ def _score_part(scorers: Sequence[AnyModel], job: tuple[Part, int]) -> _Scored:
     part, kept = job
     table = part.read()
     labelled, scores = weighted_labels_of(table), raw_scores(scorers, table)
-    losses, weights = zip(*(metrics.group_losses(scorers[0].target, raw, labelled) for raw in scores), strict=True)
+    losses, weights = zip(*(scorers[0].target.group_losses(raw, labelled) for raw in scores), strict=True)
     # A slice would keep the whole part alive, and be sent whole.
     sides = table.select([name for name in (*LABEL_COLUMNS, "segment") if name in table.column_names]).take(
         np.arange(kept)
@@ -52,7 +51,7 @@ def _largest_segments(column: pa.ChunkedArray) -> dict[str, np.ndarray]:
 
 
 def _figures(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> dict[str, Any]:
-    return {"loss": metrics.loss(target, raw, labelled), **metrics.task_metrics(target, raw, labelled)}
+    return {"loss": target.loss(raw, labelled), **target.metrics(raw, labelled)}
 
 
 def figures_by_model(
@@ -94,4 +93,4 @@ def sample_losses(featurised: Stage, scorers: Sequence[AnyModel]) -> list[float]
     """Each scorer's loss on the first test rows."""
     target = scorers[0].target
     rows = first_rows(featurised, "test", min(CURVE_ROWS, CURVE_VALUES // target.n_outputs))
-    return [metrics.loss(target, raw, weighted_labels_of(rows)) for raw in raw_scores(scorers, rows)]
+    return [target.loss(raw, weighted_labels_of(rows)) for raw in raw_scores(scorers, rows)]

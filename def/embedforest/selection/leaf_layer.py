@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from embedforest.jit import kernel
-from embedforest.tasks.metrics import WeightedLabels, training_losses
-from embedforest.tasks.target import Target, group_numbers
+from embedforest.tasks.target import Target, WeightedLabels, group_numbers
 from embedforest.trees import Forest
 from embedforest.trees.nodes import MISSING_BIN, MISSING_RIGHT
 
@@ -88,7 +87,7 @@ def fit_leaf_layer(
         batch = labelled.labels[rows], group[rows], weights[rows]
         gradients = [target.row_gradients(each, *batch) for each in _by_rate(scores[rows])]
         _learn(reached, nodes.output, np.stack(gradients, 2), rates, squares, moves)
-    best = np.argmin([training_losses(target, each, labelled)[0].sum() for each in _by_rate(scores)])
+    best = np.argmin([target.training_losses(each, labelled)[0].sum() for each in _by_rate(scores)])
     layered = Forest(replace(nodes, value=nodes.value + moves[:, best]))
     unread = slice(ends[-1], None)
     scores[unread, :, best] += layered.predict_binned(bin_indices[unread]) - forest.predict_binned(bin_indices[unread])

@@ -23,6 +23,7 @@ from embedforest.stages.embed import hidden_columns, stack_bin_counts
 from embedforest.stages.fit_features import schema_of
 from embedforest.stages.prepare import shard_rows_of
 from embedforest.tables.sources import SourceFile
+from embedforest.tasks.registry import TASKS
 
 GUESSED_CLASSES = 10
 
@@ -84,7 +85,7 @@ def guessed_size_estimate(
     shares = {"valid": data.valid_share, "test": data.test_share}
     moved = {split: min(int(rows["train"] * shares[split]), MAX_SPLIT_ROWS) for split in shares if split not in rows}
     rows |= moved | {"train": max(int((rows["train"] - sum(moved.values())) * (most or data.negative_rate)), 1)}
-    n_outputs = (GUESSED_CLASSES if most else 2) if pipeline.task == "multiclass" else 1
+    n_outputs = (GUESSED_CLASSES if most else 2) if TASKS[pipeline.task].output_per_class else 1
     raw_columns = min(len(inputs.fields) + len(inputs.number_names), MAX_CROSSED_COLUMNS)
     combined = min(
         settings.combinations * settings.counting * most, math.comb(raw_columns, 2) + math.comb(raw_columns, 3)

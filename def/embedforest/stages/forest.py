@@ -33,7 +33,7 @@ from embedforest.sizing.budget import ForestSize
 from embedforest.stages.embed import hidden_columns, scale_of, stack_bin_counts
 from embedforest.stages.fit_features import schema_of
 from embedforest.stages.prepare import inputs_of, target_of
-from embedforest.tasks.metrics import WeightedLabels
+from embedforest.tasks.target import WeightedLabels
 from embedforest.trees import Forest
 
 

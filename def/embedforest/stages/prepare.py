@@ -30,8 +30,10 @@ from embedforest.runtime.progress import Progress, say
 from embedforest.runtime.run import Manifest, Run, Stage
 from embedforest.spec import Data, Pipeline
 from embedforest.tables.sources import Piece, SourceFile, naming, partition_pieces, read_piece
-from embedforest.tasks.labels import MAX_CLASSES, class_target, encode_labels, regression_bounds
-from embedforest.tasks.target import Target
+from embedforest.tasks.binary import Binary
+from embedforest.tasks.classification import MAX_CLASSES
+from embedforest.tasks.registry import TASKS, target_from_json
+from embedforest.tasks.target import FoundLabels, Target
 
 SHARD_ROWS, SHARD_VALUES = 250_000, 1 << 25
 SAMPLE_GROUPS = 20_000  # shards are read until so many groups are known, to find where to split
@@ -118,7 +120,7 @@ def _gather(shuffle: Shuffle, streams: list[Stream], columns: list[str] | None =
 def _group_sums(shuffle: Shuffle, target: Target, streams: list[Stream]) -> tuple[Groups, np.ndarray]:
     """A shard's groups, and for each the sums of: rows, weights, trials, label x trials, and squares about its mean."""
     shard = _gather(shuffle, streams, ["group", "split", "row", "time", "label", "weight", "impressions"])
-    labels = shard["label"].to_numpy() if not target.classes else encode_labels(target, shard["label"])
+    labels = shard["label"].to_numpy() if not target.classes else target.encode(shard["label"])
     weights, trials, groups = shard["weight"].to_numpy(), shard["impressions"].to_numpy(), groups_of(shard)
     means = groups.sums(labels * trials) / groups.sums(trials)
     spread = (labels - np.repeat(means, np.diff(groups.first_rows, append=len(shard)))) ** 2
@@ -139,7 +141,7 @@ def _from_sample(
     sums = np.concatenate([sums for _, sums in found])
     if TRAIN not in groups.splits:
         raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
-    if data.label_delay and target.task == "binary":
+    if data.label_delay and target.has_positive_class:
         check_labels_arrived(run.pipeline, groups.times, sums[:, 2], sums[:, 3])
     splitter = choose_splits(data, groups, train_rows)
     rows, weights, _, labels, spread = sums[splitter.of_groups(groups) == TRAIN].T
@@ -163,7 +165,7 @@ def _write_shard(
     folder, number, shard = shuffle.folder, job[0], _gather(shuffle, job[1])
     repeated, crossing = copies.count_copies(shard), copies.copied_from_earlier_split(shard)
     shard = shard.filter(~crossing) if crossing.any() else shard
-    splits, labels = splitter.of_rows(shard), encode_labels(target, shard["label"])
+    splits, labels = splitter.of_rows(shard), target.encode(shard["label"])
     digests = row_digests(inputs, shard.filter(splits == TEST))
     weights = shard["weight"].to_numpy() / mean_weight * shard["impressions"].to_numpy()
     # Kept negatives stand for the dropped ones by weight. That is the only correction, so every stage has it once.
@@ -187,14 +189,11 @@ def _write_shard(
 def _unscaled_target(pipeline: Pipeline, found: list[_Read]) -> Target:
     data, classes = pipeline.data, Counter[str]()
     if data.impressions is not None:
-        return Target("binary", ["0", "1"])
-    if pipeline.task == "ranking":
-        return Target("ranking")
-    if pipeline.task == "regression":
-        return Target("regression", [], 0, 1, *regression_bounds([x for each in found for x in each.label_range]))
+        return Binary(["0", "1"])
     for each in found:
         classes = Counter(dict(islice((classes + Counter(each.classes)).items(), MAX_CLASSES + 1)))
-    return class_target(pipeline.task, classes, data.positive, data.label)
+    extremes = [label for each in found for label in each.label_range]
+    return TASKS[pipeline.task].of_labels(FoundLabels(data.label, classes, extremes, data.positive))
 
 
 def _check_splits(data: Data, target: Target, rows: dict[str, int], totals: np.ndarray, crossing: int) -> None:
@@ -264,7 +263,7 @@ def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]], like: 
             "repeated_rows": int(sums["repeated"]),
             "tied": tied,
             "test_digests": joined_digests(result["digests"] for result in results),
-            "target": dataclasses.asdict(target),
+            "target": target.to_json(),
             "inputs": dataclasses.asdict(inputs),
             "totals": sums["totals"].tolist(),
         }
@@ -276,7 +275,7 @@ def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]], like: 
 
 
 def target_of(prepared: Stage) -> Target:
-    return Target(**prepared.manifest["target"])
+    return target_from_json(prepared.manifest["target"])
 
 
 def inputs_of(prepared: Stage) -> Inputs:

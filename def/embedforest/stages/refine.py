@@ -14,7 +14,6 @@ from embedforest.selection.candidates import FUZZY, HARDENED, Candidates, valid_
 from embedforest.selection.scoring import first_rows, raw_scores, stack_bin_indices
 from embedforest.selection.trained import Assembler, Source, Trained, write_refined
 from embedforest.stages.network import example_readers
-from embedforest.tasks.metrics import training_losses
 
 SCALE_ROWS = 20_000  # training rows from which the columns' scales are measured
 
@@ -53,7 +52,7 @@ def _train(
     ]
 
     def loss(model: Model) -> float:
-        sums = [training_losses(model.target, raw_scores([model], rows)[0], weighted_labels_of(rows)) for rows in valid]
+        sums = [model.target.training_losses(raw_scores([model], rows)[0], weighted_labels_of(rows)) for rows in valid]
         total, weight = worker_group.sum(*(sum(float(each[k].sum()) for each in sums) for k in (0, 1)))
         return float(total / max(weight, 1e-300))
 

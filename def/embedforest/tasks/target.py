@@ -1,103 +1,185 @@
-"""What a model predicts: how labels are encoded, how raw scores become predictions, and the training loss.
+"""What a model predicts. Each task is a subclass of `Target`, which owns its labels, loss, link and metrics.
 
-Raw scores are (rows, outputs). Labels are float32: a probability, a class number, or a standardised number.
+Raw scores are (rows, outputs). Encoded labels are float32: a probability, a class number, or a standardised number.
 """
 
-import math
-from dataclasses import dataclass, field
-from typing import Literal
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
-from embedforest.features import linear
+from embedforest.errors import InputError
 
-Task = Literal["binary", "multiclass", "regression", "ranking"]
+Objective = Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]  # gradients and curvatures, from raw scores
+
+
+class WeightedLabels(NamedTuple):
+    """Encoded labels, with each group's rows next to each other. Without a group column each row is a group."""
+
+    labels: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray
+
+    def take(self, which: np.ndarray | slice) -> "WeightedLabels":
+        return WeightedLabels(*(column[which] for column in self))
+
+
+class FoundLabels(NamedTuple):
+    """What reading the log found in its label column."""
+
+    column: str
+    counts: Counter[str]  # each class name's rows
+    extremes: Sequence[float] = ()  # includes the lowest and the highest, of labels that are numbers
+    positive: str | None = None  # data.positive
 
 
 @dataclass(frozen=True)
-class Target:
-    task: Task
+class Target(ABC):
+    """The methods' defaults suit a task with one output."""
+
     classes: list[str] = field(default_factory=list)  # for binary: the negative, then the positive
     centre: float = 0.0
     scale: float = 1.0
     lowest: float | None = None  # regression's predictions stay within these, in the label's units
     highest: float | None = None
 
+    task: ClassVar[str]  # its name in the pipeline file
+    loss_name: ClassVar[str]
+    link: ClassVar[int]  # as the linear score's kernels number it
+    objectives: ClassVar[dict[str, str]]  # what each boosting library calls the loss
+    classifies: ClassVar[bool] = False  # labels are class names, not numbers
+    has_positive_class: ClassVar[bool] = False
+    output_per_class: ClassVar[bool] = False
+    by_group: ClassVar[bool] = False  # scores only order a group's rows, so groups stay whole and nothing is calibrated
+
+    def to_json(self) -> dict[str, Any]:
+        """As `target` in model.json. `registry.target_from_json` reads it."""
+        return {"task": self.task, **asdict(self)}
+
+    # Labels
+
+    @classmethod
+    @abstractmethod
+    def of_labels(cls, found: FoundLabels) -> Self:
+        """Numbers are not standardised yet, since that takes the training split."""
+
+    @classmethod
+    @abstractmethod
+    def read_labels(cls, labels: pa.ChunkedArray, column: str) -> tuple[Any, np.ndarray]:
+        """A user's column as class names or as numbers, and which rows have a label."""
+
+    def encode(self, labels: pa.ChunkedArray) -> np.ndarray:
+        return ((labels.to_numpy() - self.centre) / self.scale).astype(np.float32)
+
+    def outcomes(self, labels: np.ndarray) -> np.ndarray:
+        """Encoded labels as (rows, outputs), whose mean a model should predict."""
+        return labels[:, None]
+
+    def outcome(self, labelled: WeightedLabels, output: int) -> np.ndarray:
+        """What trees that are averaged, not boosted, learn for one output."""
+        return labelled.labels
+
+    def prior_rows(self, mean_outcome: float) -> float:
+        """How many rows the overall rate counts as, in a counting feature."""
+        return 2.0
+
+    # Link
+
     @property
     def n_outputs(self) -> int:
-        return len(self.classes) if self.task == "multiclass" else 1
+        return len(self.classes) if self.output_per_class else 1
 
-    @property
-    def link(self) -> int:
-        return {"binary": linear.LOGISTIC, "multiclass": linear.SOFTMAX}.get(self.task, linear.IDENTITY)
-
-    def predictions(self, raw: np.ndarray) -> np.ndarray:
-        if self.task == "multiclass":
-            return np.exp(log_softmax(raw))
-        if self.task == "binary":
-            return 1 / (1 + np.exp(np.minimum(-raw[:, 0], 700 if raw.itemsize == 8 else 80)))
-        return np.clip(raw[:, 0] * self.scale + self.centre, *self._bounds)
+    @abstractmethod
+    def predictions(self, raw: np.ndarray) -> np.ndarray: ...
 
     def prediction(self, raw: np.ndarray) -> float | np.ndarray:
-        """`predictions` for a single row, without the cost of array arithmetic on one number."""
-        if self.task == "multiclass":
-            return self.predictions(raw)[0]
-        if self.task == "binary":
-            return 1 / (1 + math.exp(min(-raw.item(), 700)))
-        return min(max(raw.item() * self.scale + self.centre, self._bounds[0]), self._bounds[1])
+        """`predictions` for a single row. A task overrides it to spare the cost of array arithmetic on one number."""
+        return self.predictions(raw)[0]
 
-    @property
-    def _bounds(self) -> tuple[float, float]:
-        return -math.inf if self.lowest is None else self.lowest, math.inf if self.highest is None else self.highest
+    def unlinked(self, linked: np.ndarray) -> np.ndarray:
+        """Raw scores, from a library's predictions of the encoded labels."""
+        return linked
 
     def bounded(self, raw: np.ndarray) -> np.ndarray:
         """Raw scores that stand for the predictions as they are served."""
-        low, high = ((bound - self.centre) / self.scale for bound in self._bounds)
-        return np.clip(raw, low, high)
+        return raw
 
-    def outcomes(self, labels: np.ndarray) -> np.ndarray:
-        """Labels as (rows, outputs), whose mean a model should predict."""
-        if self.task == "multiclass":
-            return (labels[:, None] == np.arange(self.n_outputs)).astype(np.float32)
-        return labels[:, None]
-
+    @abstractmethod
     def base_score(self, totals: np.ndarray) -> np.ndarray:
         """The best constant raw score, from sums (..., 1 + outputs) of the weight and the weighted outcomes."""
-        weight, outcomes = totals[..., :1], totals[..., 1:]
-        if self.task == "multiclass":
-            return np.log((outcomes + 0.5) / (weight + 0.5 * self.n_outputs))
-        if self.task == "binary":
-            return np.log((outcomes + 0.5) / (np.maximum(weight - outcomes, 0) + 0.5))
-        return outcomes / np.maximum(weight, 1e-30)
 
+    # Loss and metrics
+
+    @abstractmethod
     def row_losses(self, raw: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """Log loss, or squared error. Ranking removes each group's mean error, which leaves the pairwise error."""
-        raw = raw.astype(np.float64)
-        if self.task == "multiclass":
-            return -log_softmax(raw)[np.arange(len(raw)), labels.astype(np.intp)]
-        if self.task == "binary":
-            return np.logaddexp(0, raw[:, 0]) - labels * raw[:, 0]
-        errors = raw[:, 0] - labels
-        return (within_groups(errors, group_numbers(groups)) if self.task == "ranking" else errors) ** 2
+        """The training loss."""
 
+    @abstractmethod
     def row_gradients(self, raw: np.ndarray, labels: np.ndarray, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The derivative of `weights @ row_losses` by each raw score."""
-        if self.task in ("binary", "multiclass"):
-            return weights[:, None] * (self.predictions(raw).reshape(raw.shape) - self.outcomes(labels))
-        errors = raw[:, 0] - labels
-        if self.task == "ranking":
-            group = group_numbers(groups)
-            return 2 * within_groups(weights * within_groups(errors, group), group)[:, None]
-        return 2 * (weights * errors)[:, None]
+
+    def own_objective(self, labelled: WeightedLabels) -> Objective | None:
+        """For a loss that the boosting libraries lack."""
+        return None
+
+    def training_losses(self, raw: np.ndarray, labelled: WeightedLabels) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's weighted training loss and its weight. Early stopping and blending minimise this."""
+        group = group_numbers(labelled.groups)
+        losses = self.row_losses(raw, labelled.labels, labelled.groups) * self.scale**2
+        return np.bincount(group, losses * labelled.weights), np.bincount(group, labelled.weights)
+
+    def group_losses(self, raw: np.ndarray, labelled: WeightedLabels) -> tuple[np.ndarray, np.ndarray]:
+        """The same for the reported loss, which is that of the served predictions."""
+        return self.training_losses(self.bounded(raw), labelled)
+
+    def loss(self, raw: np.ndarray, labelled: WeightedLabels) -> float:
+        losses, weights = self.group_losses(raw, labelled)
+        return float(losses.sum() / max(weights.sum(), 1e-300))
+
+    def metrics(self, raw: np.ndarray, labelled: WeightedLabels) -> dict[str, float]:
+        """The task's usual metrics. Those that the rows leave undefined, such as AUC with one class, are left out."""
+        return self._metrics(raw, labelled, labelled.weights.astype(np.float64)) if labelled.weights.any() else {}
+
+    @abstractmethod
+    def _metrics(self, raw: np.ndarray, labelled: WeightedLabels, weights: np.ndarray) -> dict[str, float]:
+        """It imports scikit-learn itself, if at all: that takes a second, and neither workers nor scoring need it."""
+
+    def calibration_pairs(self, raw: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's prediction and its outcome, whose means agree in a calibrated model."""
+        return self.predictions(raw), labels * self.scale + self.centre
+
+    def calibration_unit(self, mean_outcome: float, rows: int) -> float:
+        """What a gap between prediction and outcome is measured in."""
+        return self.scale
+
+    # Comparing two trainings
+
+    def converted(self, own: "Target", raw: np.ndarray) -> np.ndarray:
+        """Raw scores for `own`, as scores for this target: each training scales labels and lists classes anew."""
+        return (raw * own.scale + own.centre - self.centre) / self.scale
+
+    def renamed(self, classes: Sequence[str]) -> bool:
+        """Whether a later log's classes have other names than these."""
+        return False
+
+    def same_meaning(self, new: "Target") -> bool:
+        """Whether callers could take the predictions for `new` for these."""
+        return self.task == new.task and not self.renamed(new.classes)
+
+    def label_shift(self, base: float, new: "Target", new_base: float) -> str | None:
+        """How the labels of `new` differ too much from these, if they do. The bases are the best constant scores."""
+        return None
 
 
-def within_groups(errors: np.ndarray, group: np.ndarray) -> np.ndarray:
-    return errors - (np.bincount(group, errors) / np.bincount(group))[group]
-
-
-def log_softmax(raw: np.ndarray) -> np.ndarray:
-    shifted = raw - raw.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+def refuse_rows(wrong: np.ndarray, column: str, cause: str) -> None:
+    if wrong.any():
+        raise InputError(
+            f"Column {column!r} {cause} ({wrong.sum():,} of {len(wrong):,} rows read). Correct or drop them."
+        )
 
 
 def group_numbers(groups: np.ndarray) -> np.ndarray:

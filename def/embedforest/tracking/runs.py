@@ -85,7 +85,7 @@ def log_model(mlflow: Any, model: Model) -> str:
     types = mlflow.types.schema
     # MLflow would refuse an integer column with a null, or integers for a double; the model takes both.
     inputs = types.Schema([types.ColSpec(types.AnyType(), name) for name in model.columns])
-    shape = (-1, len(model.classes)) if model.target.task == "multiclass" else (-1,)
+    shape = (-1, len(model.classes)) if model.target.output_per_class else (-1,)
     outputs = types.Schema([types.TensorSpec(np.dtype(np.float64), shape)])
     # It warns about the lack of type hints and of an input example, which would put a user's row in the tracking store.
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(record=True, action="ignore"):

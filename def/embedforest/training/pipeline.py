@@ -30,7 +30,7 @@ from embedforest.stages.prepare import inputs_of, prepare, target_of
 from embedforest.stages.refine import refine_forests
 from embedforest.stages.segments import train_segments
 from embedforest.tables.sources import first_rows
-from embedforest.tasks.metrics import LOSS_NAMES
+from embedforest.tasks.registry import TASKS
 from embedforest.tracking.results import log_training
 from embedforest.tracking.tracker import tracked
 from embedforest.training.checks import Files, check_pipeline
@@ -97,7 +97,7 @@ def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, A
         "name": checked.name,
         "task": checked.task,
         "classes": classes,
-        "loss": LOSS_NAMES[checked.task],
+        "loss": TASKS[checked.task].loss_name,
         **{key: trained.prepared.manifest[key] for key in ("rows", "rows_without_label", "test_digests")},
         "repeated_rows": trained.prepared.manifest["repeated_rows"],
         "forest_rows": {engine: rows_used(stage) for engine, stage in trained.forests.items()},
@@ -124,7 +124,7 @@ def begin(run: Run, inputs: Inputs, files: Files) -> Stage:
         say(f"Left out {unlabelled:,} rows without a label.")
     if repeated := prepared.manifest["repeated_rows"]:
         say(f"{repeated:,} rows are copies of other rows. Copies stay in one split and one fold.")
-    if run.pipeline.task == "binary" and not run.pipeline.data.impressions:
+    if target_of(prepared).has_positive_class and not run.pipeline.data.impressions:
         say(f"Predictions are the probability that {run.pipeline.data.label} is {target_of(prepared).classes[1]}.")
     return prepared
 

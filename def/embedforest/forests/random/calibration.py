@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
-from embedforest.tasks.metrics import WeightedLabels
-from embedforest.tasks.target import Target
+from embedforest.tasks.target import Target, WeightedLabels
 
 # Deviations of the priors, which hold a fit on a handful of rows near the offset alone.
 SLOPE_PRIOR_STD, OFFSET_PRIOR_STD, BIAS_PRIOR_STD = 10.0, 1.0, 1.0

@@ -16,8 +16,7 @@ from embedforest.forests.random.leaves import as_nodes
 from embedforest.forests.trainer import BinnedRows, Fitted, Footprint, ForestJob, Trainer
 from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.worker_group import WorkerGroup
-from embedforest.tasks.metrics import WeightedLabels, training_losses
-from embedforest.tasks.target import Target, group_numbers, within_groups
+from embedforest.tasks.target import Target, WeightedLabels
 from embedforest.trees import Forest, Nodes
 from embedforest.trees.nodes import PER_NODE
 
@@ -40,10 +39,8 @@ def _first_bin_indices(rows: BinnedRows, n_columns: int, limit: int) -> np.ndarr
 
 
 def _outcomes(target: Target, labelled: WeightedLabels, output: int) -> np.ndarray:
-    """Each row's weight and weighted outcome. A class is learned against the rest, and a grade against its group's."""
-    outcome = labelled.labels == output if target.task == "multiclass" else labelled.labels
-    if target.task == "ranking" and len(outcome):
-        outcome = within_groups(outcome, group_numbers(labelled.groups))
+    """Each row's weight and weighted outcome."""
+    outcome = target.outcome(labelled, output)
     return np.column_stack([labelled.weights, labelled.weights * outcome]).astype(np.float32)
 
 
@@ -69,9 +66,8 @@ def grow_trees(
     tree_keys = mix(np.arange(n_trees * n_outputs, dtype=np.uint64), ~np.uint64(job.seed)).reshape(n_trees, -1)
     candidates = find_candidates(bin_indices, row_keys, n_rows, settings, worker_group)
     together = ROWS_AT_ONCE // max(sizes)
-    gini = job.target.task in ("binary", "multiclass")
     with ThreadPoolExecutor(worker_group.threads) as pool:
-        grower = Grower(bin_indices, row_keys, n_rows, candidates, settings, gini, worker_group, pool)
+        grower = Grower(bin_indices, row_keys, n_rows, candidates, settings, job.target.classifies, worker_group, pool)
 
         def grow(outcomes: np.ndarray, keys: np.ndarray) -> Nodes:
             weight, total = worker_group.sum(*outcomes.sum(axis=0, dtype=np.float64))
@@ -112,7 +108,7 @@ def fit_random_forest(job: ForestJob, settings: spec.RandomForest, worker_group:
         None if worker_group.rank else calibrate(target, last, offsets, WeightedLabels(*columns))
     )[0]
     scores = (offset if step == 0 else calibration.of(means[step - 1], offset) for step in range(n_trees + 1))
-    own = [[part.sum() for part in training_losses(target, raw, labelled)] for raw in scores]
+    own = [[part.sum() for part in target.training_losses(raw, labelled)] for raw in scores]
     losses, weights = np.sum(worker_group.gather(own), axis=0).T
 
     parts = [(nodes, calibration.slope / n_trees, 0) for nodes in grown]
