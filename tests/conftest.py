@@ -56,6 +56,12 @@ def fit(tmp_path, untracked):
     return fit
 
 
+def stage_in(out, name, output):
+    """The typed output of a stage that has run once in `out`."""
+    (manifest,) = out.glob(f"work/{name}-*/manifest.json")
+    return output.read(str(manifest.parent))
+
+
 def click_log(rows, seed):
     """The synthetic log, with a list column and missing values added."""
     table, rng = SyntheticLog(rows, 4, seed).shard(0, rows), np.random.default_rng(seed)

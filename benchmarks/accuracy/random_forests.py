@@ -16,12 +16,10 @@ from embedforest.forests.engines import EMBEDDED
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.engine import TREES, grow_trees
 from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
-from embedforest.runtime.run import Stage
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.selection.scoring import stack_bin_indices
 from embedforest.selection.trained import Assembler, Source, Trained
 from embedforest.spec import RandomForest
-from embedforest.stages.prepare import target_of
 from embedforest.trees import Forest
 
 
@@ -68,7 +66,7 @@ def rows_of(run: Path, split: str, stacked: bool) -> BinnedRows:
 
 def losses(run: Path, variant: Variant, seed: int) -> Iterator[float]:
     """The loss on the validation rows, then on the test rows."""
-    target = target_of(stage_of(run, "prepare"))
+    target = stage_of(run, "prepare").target
     train, *held_out = (rows_of(run, split, variant.stacked) for split in ("train", "valid", "test"))
     job = ForestJob("", "random", target, train, held_out[0], np.empty(train.parts[0].read().shape[1]), {}, 0, 0, seed)
     forests = [Forest(nodes) for _, nodes in grow_trees(job, RandomForest(**variant.settings), TREES, WorkerGroup())]

@@ -12,7 +12,7 @@ from benchmarks.scale.common import S3, LocalCluster, write_parquet
 from embedforest import storage
 from embedforest.reporting.tables import print_table
 from embedforest.spec import load_pipeline
-from embedforest.stages.fit_features import featuriser_of, fit_features
+from embedforest.stages.fit_features import fit_features
 from embedforest.stages.prepare import prepare
 from embedforest.training.checks import check_pipeline
 from embedforest.training.pipeline import open_run

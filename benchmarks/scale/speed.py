@@ -23,6 +23,7 @@ from benchmarks.scale.common import (
     stored_bytes,
 )
 from embedforest import storage
+from embedforest.datasets.featurised import example_readers
 from embedforest.datasets.parts import parts_of
 from embedforest.features.rows import Inputs
 from embedforest.features.text import tokenise
@@ -34,8 +35,7 @@ from embedforest.network.optimiser import Stepper
 from embedforest.reporting.tables import print_table
 from embedforest.spec import load_pipeline
 from embedforest.stages.featurise import featurise
-from embedforest.stages.fit_features import fit_features, schema_of
-from embedforest.stages.network import example_readers
+from embedforest.stages.fit_features import fit_features
 from embedforest.stages.prepare import prepare
 from embedforest.tables.synthetic import SyntheticLog
 from embedforest.training.checks import check_pipeline
@@ -78,7 +78,7 @@ def kernels(folder, device):
     with open_run(pipeline, str(folder / "kernels")) as run:
         prepared = prepare(run, inputs, files)
         features = fit_features(run, prepared)
-        featuriser = schema_of(features)
+        featuriser = features.schema()
         examples = example_readers(featuriser, parts_of(featurise(run, prepared, features), "fit"))[0]()
     layout = plan_embedding(pipeline.network, featuriser, [], examples.encoded.bin_indices)
     stepper = Stepper(DeepCrossing(pipeline.network, layout, featuriser).to(device), pipeline.network, "binary", 1, 1.0)

@@ -24,7 +24,7 @@ def seconds_with(workers, rows):
     pipeline, files, inputs = check_pipeline(load_pipeline(generated(f"{S3}/log-{rows}", rows, 300), settings))
     with open_run(pipeline, f"{S3}/{time.time_ns()}") as run:
         forest = train_stages(run, begin(run, inputs, files)).forests["lightgbm"]
-    return run.seconds | {f"{name} trees": each for name, each in forest.manifest["growing_seconds"].items()}
+    return run.seconds | {f"{name} trees": each.seconds for name, each in forest.sets.items()}
 
 
 def main():

@@ -28,7 +28,7 @@ def main():
     given = parser.parse_args()
     pipeline, files, inputs = check_pipeline(load_pipeline(given.pipeline, given.set))
     with open_run(pipeline, given.out) as run:
-        candidates = Candidates(pipeline, train_stages(run, begin(run, inputs, files)))
+        candidates = Candidates(train_stages(run, begin(run, inputs, files)), pipeline.forest.rows)
     models = {"deep_crossing": candidates.baseline()}
     for engine in pipeline.forest.engine:
         (start,) = candidates.two_step(engine)

@@ -23,11 +23,10 @@ import embedforest
 from benchmarks.accuracy.peers import TimeLimit, catboost_frame, fit_catboost, read_splits
 from benchmarks.serving import peers as serving_peers
 from embedforest.commands.generate import generate
+from embedforest.datasets.stage_outputs import BASELINE, Networks
 from embedforest.model.baseline import Baseline
 from embedforest.model.latency import each_call_us, measure_latency
 from embedforest.reporting.tables import print_table
-from embedforest.runtime.run import Stage
-from embedforest.stages.network import BASELINE, network_of
 from embedforest.tables.synthetic import SyntheticLog
 
 ROUNDS, SINGLE_ROWS, BATCH_ROWS = 5, 200, 4_096
@@ -92,7 +91,7 @@ def runner(scorer, table):
 
 def network_runners(model, out, table):
     (manifest,) = out.glob("work/network-*/manifest.json")
-    layers = network_of(Stage(str(manifest.parent), json.loads(manifest.read_text())), BASELINE)
+    layers = Networks.read(str(manifest.parent)).layers(BASELINE)
     scorers = serving_peers.network_runtimes(Baseline(model.target, model.featuriser, *layers))
     expected = scorers["NumPy"].predict(table[:100])
     for scorer in scorers.values():

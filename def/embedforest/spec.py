@@ -206,6 +206,16 @@ class Retrain(Section):
     timezone: ZoneInfo = ZoneInfo("UTC")
 
 
+class Log(Section):
+    """The settings that decide which rows a log gives, and their labels."""
+
+    task: str
+    seed: int
+    data: Data
+    delay: timedelta | None  # retrain.delay
+    max_label_ratio: float  # retrain.max_label_ratio
+
+
 class Pipeline(Section):
     name: Annotated[str, Field(min_length=1, max_length=200)] = "embedforest"
     task: Literal["binary", "regression", "multiclass", "ranking"] = "binary"
@@ -218,6 +228,11 @@ class Pipeline(Section):
     blends: Blends = Blends()
     serving: Serving = Serving()
     retrain: Retrain = Retrain()
+
+    @property
+    def log(self) -> Log:
+        delay, ratio = self.retrain.delay, self.retrain.max_label_ratio
+        return Log(task=self.task, seed=self.seed, data=self.data, delay=delay, max_label_ratio=ratio)
 
     @property
     def workers(self) -> int:

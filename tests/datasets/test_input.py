@@ -16,7 +16,7 @@ from embedforest.datasets.parts import Part, parts_of, rank_shard
 from embedforest.runtime.executor import Executor
 from embedforest.runtime.run import Run
 from embedforest.spec import load_pipeline
-from embedforest.stages.prepare import prepare, target_of
+from embedforest.stages.prepare import prepare
 from embedforest.training.checks import check_pipeline
 from tests.conftest import command
 
@@ -114,8 +114,8 @@ def test_files_that_differ_in_types_and_order_are_encoded_alike(prepared):
 )
 def test_the_positive_class(prepared, labels, given, positive):
     stage, splits = prepared({"id": np.arange(80), "y": [*labels, None] * 20}, positive=given)
-    assert target_of(stage).classes[1] == positive
-    assert stage.manifest["rows_without_label"] == 20
+    assert stage.target.classes[1] == positive
+    assert stage.rows_without_label == 20
     train = pd.concat(splits["train"])
     assert (train.label == ((train.id.astype(int) % 4 < 2) ^ (positive == "fraud"))).all()
 
@@ -205,7 +205,7 @@ def test_test_rows_are_recognised_in_any_order_and_sharding(prepared, tmp_path):
         pq.write_table(pa.table(GOOD | columns), tmp_path / "test.parquet")
         train = GOOD | {"id": GOOD["id"] + 40}
         stage, _ = prepared(train, test=tmp_path / "test.parquet", shard_rows=9 + len(columns) * 40)
-        return stage.manifest["test_digests"]
+        return stage.test_digests
 
     first = digests()
     assert difference(first, digests(id=GOOD["id"][::-1].astype(str), y=GOOD["y"][::-1] * 1.0)) is None

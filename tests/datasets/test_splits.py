@@ -117,7 +117,7 @@ def test_labels_that_have_not_arrived_are_not_used(prepared, tmp_path):  # noqa:
     log = timed(3_000, 90, now).assign(id=range(3_000))
     stage, splits = prepared(log, **roles)
     assert ids(splits["test"]).max() == pytest.approx(2_000, abs=80)
-    assert stage.manifest["rows_without_label"] == 2_999 - ids(splits["test"]).max()
+    assert stage.rows_without_label == 2_999 - ids(splits["test"]).max()
 
 
 def test_a_log_exported_too_soon_is_known_by_its_date_or_its_labels(fit, tmp_path):

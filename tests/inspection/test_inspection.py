@@ -262,8 +262,8 @@ def test_the_commands(model, folder, tmp_path):
     assert repr(ODD) in summary
     assert "\x1b" not in summary
     assert command("inspect", tmp_path, "--dump").splitlines() == list(dump_lines(model))
-    command("predict", tmp_path, folder / "log.parquet", "--out", tmp_path / "out.parquet", "--explain")
-    written = pq.read_table(tmp_path / "out.parquet")
+    command("predict", tmp_path, folder / "log.parquet", "--out", out := tmp_path.with_suffix(".parquet"), "--explain")
+    written = pq.read_table(out)
     assert written.column_names == ["prediction", "score", "base_score", *(f"contribution.{c}" for c in model.columns)]
     np.testing.assert_allclose(expit(np.sum(written.columns[2:], axis=0)), written["prediction"])
 

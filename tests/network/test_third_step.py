@@ -1,6 +1,5 @@
 """The third step as a user meets it, and its loop on several workers and after a failure."""
 
-import json
 from functools import partial
 
 import numpy as np
@@ -8,14 +7,14 @@ import pytest
 from sklearn import metrics
 
 from embedforest import InputError
-from embedforest.runtime.run import Stage
+from embedforest.datasets.stage_outputs import Embedded, Featurised, FittedFeatures, Forests, Networks, Prepared
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.selection.trained import Source, Trained
 from embedforest.spec import load_pipeline
 from embedforest.stages import refine
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import FuzzyForest
-from tests.conftest import QUICK, free_port
+from tests.conftest import QUICK, free_port, stage_in
 from tests.runtime.test_distributed import in_worker_group  # noqa: F401
 from tests.training.test_training import FEATURES, small_log
 
@@ -85,11 +84,9 @@ def test_it_is_served_within_the_budget_and_never_ends_worse(fit, monkeypatch):
 
 
 def trained_in(folder):
-    def stage(name):
-        found = next((folder / "out/work").glob(f"{name}-*"))
-        return Stage(str(found), json.loads((found / "manifest.json").read_text()))
-
-    return Trained(*map(stage, ["prepare", "features", "featurise", "network", "embed"]), {"xgboost": stage("xgboost")})
+    outputs = {"prepare": Prepared, "features": FittedFeatures, "featurise": Featurised, "network": Networks, "embed": Embedded}
+    stages = [stage_in(folder / "out", name, output) for name, output in outputs.items()]
+    return Trained(*stages, {"xgboost": stage_in(folder / "out", "xgboost", Forests)})
 
 
 def refine_clicks(folder, out, worker_group, port=0):
@@ -101,10 +98,12 @@ def refine_clicks(folder, out, worker_group, port=0):
         )
     pipeline = load_pipeline(folder / "pipeline.yaml", [*QUICK, "refine.enabled=true", "refine.epochs=1"])
     terms = {Source("stack", "xgboost"): 0.5, Source("linear"): 0.5}
-    return refine._train(pipeline, trained_in(folder), "refine", terms, 0.0, str(out), worker_group)
+    stage = refine.Refine(pipeline.refine, "xgboost", pipeline.forest.rows, pipeline.seed, trained_in(folder))
+    return stage._train(terms, 0.0, str(out), worker_group)
 
 
 def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
+    from embedforest.datasets.featurised import example_readers
     from embedforest.datasets.parts import parts_of
     from embedforest.network.batches import Batcher
     from embedforest.network.fuzzy_model import FuzzyModel, bin_frequencies, with_fixed_score
@@ -112,7 +111,6 @@ def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
     from embedforest.selection.scoring import raw_scores, stack_bin_indices
     from embedforest.selection.trained import Assembler
     from embedforest.spec import Network
-    from embedforest.stages.network import example_readers
 
     trained = trained_in(clicks[0])
     start = Assembler(trained).model({Source("plain", "xgboost"): 0.4, Source("stack", "xgboost"): 0.6}, 0.1)

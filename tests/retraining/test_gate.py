@@ -12,6 +12,7 @@ import pytest
 
 from embedforest import spec
 from embedforest.datasets.parts import parts_of
+from embedforest.datasets.stage_outputs import EMBEDDINGS
 from embedforest.features.embedding import embed_encoded
 from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
@@ -23,9 +24,9 @@ from embedforest.retraining.reuse import names_of, transplant
 from embedforest.runtime.executor import Executor
 from embedforest.runtime.run import Run
 from embedforest.stages.featurise import featurise
-from embedforest.stages.fit_features import featuriser_of, fit_features
-from embedforest.stages.network import EMBEDDINGS, layout_of, network_of
-from embedforest.stages.prepare import prepare, target_of
+from embedforest.stages.fit_features import fit_features
+from embedforest.stages.network import layout_of
+from embedforest.stages.prepare import prepare
 from embedforest.tasks.binary import Binary
 from embedforest.tasks.multiclass import Multiclass
 from embedforest.tasks.regression import Regression
@@ -117,7 +118,7 @@ def test_drift_is_found_in_the_columns_that_moved_and_no_others(tmp_path):
     kinds |= {"text": ["words"], "timestamp": ["t"], "linear_score": False, "combinations": 0}
     run, prepared = prepared_run(tmp_path, table, kinds, time="t")
     samples = [drift.sample_of([(part, None) for part in parts_of(prepared, split)]) for split in ("train", "test")]
-    rows = {row["column"]: row for row in drift.drift_rows(featuriser_of(fit_features(run, prepared)), *samples)}
+    rows = {row["column"]: row for row in drift.drift_rows(fit_features(run, prepared).featuriser(), *samples)}
     assert {name for name, row in rows.items() if not row["drifted"]} == {"steady", "steady_id", "t"}
     assert rows["lost"]["missing"] == pytest.approx((ids[new] < 15).mean())
     assert rows["new_id"]["unseen"] == rows["new_id"]["unknown_to_model"] == pytest.approx((ids[new] >= 25).mean())
@@ -132,7 +133,7 @@ def test_several_impressions_a_request_are_no_drift(tmp_path, roles):
     kinds = {"category": ["user"], "numeric": ["age"], "linear_score": False, "combinations": 0}
     run, prepared = prepared_run(tmp_path, table, kinds, **roles)
     samples = [drift.sample_of([(part, None) for part in parts_of(prepared, split)]) for split in ("train", "test")]
-    rows = drift.drift_rows(featuriser_of(fit_features(run, prepared)), *samples)
+    rows = drift.drift_rows(fit_features(run, prepared).featuriser(), *samples)
     assert rows[0]["unseen"] > 0.9
     assert [row["column"] for row in rows if row["drifted"]] == []
 
@@ -142,8 +143,8 @@ def test_caught_up_counts_are_those_of_all_the_rows(tmp_path):
     ids, labels = times // 200 + rng.integers(8, size=len(times)), rng.random(len(times)) < 0.3
     features = {"category": ["id"], "linear_score": False}
     run, prepared = prepared_run(tmp_path, {"id": ids, "y": labels, "t": times}, features, time="t")
-    featuriser = featuriser_of(fit_features(run, prepared)).for_serving()
-    model = Model(target_of(prepared), featuriser, None, np.empty((2, 0)), ())
+    featuriser = fit_features(run, prepared).featuriser().for_serving()
+    model = Model(prepared.target, featuriser, None, np.empty((2, 0)), ())
     newer = count_newer_rows(run, prepared, model, 1_899, quietly)
     probe = featuriser.inputs.pack(pa.table({"id": np.arange(18)}))
     for slot, end in ((EARLIER, 1_900), (LATER, 2_000)):
@@ -185,7 +186,7 @@ def test_a_network_scores_alike_after_its_ids_and_inputs_are_renumbered(tmp_path
         settings = run.pipeline.network.model_copy(update={"numbers": numbers})
         run = replace(run, pipeline=run.pipeline.model_copy(update={"network": settings}))
         fitted = fit_features(run, prepared)
-        layout, featuriser = layout_of(settings, fitted, featurise(run, prepared, fitted)), featuriser_of(fitted)
+        layout, featuriser = layout_of(settings, fitted, featurise(run, prepared, fitted)), fitted.featuriser()
         sides.append((run, prepared, featuriser.for_serving(), layout, names_of(prepared, featuriser, layout)))
     (run, prepared, before, _, old_names), (_, _, after, layout, new_names) = sides
     layer, deep = network_of(up_to_network(run, prepared)[2], EMBEDDINGS)

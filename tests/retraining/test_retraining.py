@@ -20,10 +20,10 @@ from sklearn.metrics import log_loss
 import embedforest
 from embedforest import InputError
 from embedforest.datasets.parts import matrix_of, parts_of
+from embedforest.datasets.stage_outputs import EMBEDDINGS
 from embedforest.retraining import challenge as contest
 from embedforest.retraining import retrain as ticks
 from embedforest.retraining import reuse
-from embedforest.stages.network import EMBEDDINGS, network_of
 from embedforest.tracking.registry import quiet_mlflow
 from embedforest.tracking.versions import Versions, rollback
 from tests.conftest import QUICK, command, free_port, server
@@ -234,7 +234,7 @@ def test_a_reused_network_never_trained_on_the_rows_that_judge_it(pipeline, tmp_
         roles.append(
             {kind: set(rows(trained.featurised, kind, "field_0")) for kind in ("fit", "held_out", "valid", "test")}
         )
-        layers.append(network_of(trained.network, EMBEDDINGS)[0])
+        layers.append(trained.network.layers(EMBEDDINGS)[0])
         return save(self, trained, folder)
 
     for day in range(7):  # a text of its own for each row

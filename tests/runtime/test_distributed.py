@@ -1,6 +1,5 @@
 """Several workers against one: as plain processes, then on a private Ray. `test_cluster.py` has a whole job."""
 
-import json
 import multiprocessing
 import os
 import socket
@@ -16,6 +15,7 @@ import pytest
 
 import embedforest
 from embedforest import InputError, RunError, spec, storage
+from embedforest.datasets.stage_outputs import Featurised, FittedFeatures
 from embedforest.forests.boosting import default_shape
 from embedforest.forests.engines import fit_forest, trainer_of
 from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
@@ -25,7 +25,7 @@ from embedforest.tasks.multiclass import Multiclass
 from embedforest.tasks.ranking import Ranking
 from embedforest.tasks.regression import Regression
 from embedforest.tasks.target import WeightedLabels
-from tests.conftest import command, free_port
+from tests.conftest import command, free_port, stage_in
 
 ENGINES = ["lightgbm", "xgboost"]
 TARGETS = {
@@ -273,25 +273,20 @@ def test_an_engines_own_parameters_are_passed_through(engine, params):
 
 def network_job(folder, checkpoint=""):
     """A job on the shared run's featurised rows."""
+    from embedforest.datasets.featurised import encoded_of
     from embedforest.datasets.parts import parts_of, weighted_labels_of
     from embedforest.network.batches import Examples
     from embedforest.network.layout import plan_embedding
     from embedforest.network.loop import NetworkJob
-    from embedforest.runtime.run import Stage
-    from embedforest.stages.featurise import encoded_of
-    from embedforest.stages.fit_features import featuriser_of
 
-    features, featurised = (
-        Stage(str(path.parent), json.loads(path.read_text()))
-        for name in ("features", "featurise")
-        for path in folder.glob(f"out/work/{name}-*/manifest.json")
-    )
-    featuriser, settings = featuriser_of(features), spec.Network(residual_units=[16, 8], numbers="both", epochs=9)
+    features = stage_in(folder / "out", "features", FittedFeatures)
+    featurised = stage_in(folder / "out", "featurise", Featurised)
+    featuriser, settings = features.featuriser(), spec.Network(residual_units=[16, 8], numbers="both", epochs=9)
     train, valid = (
         Examples(encoded_of(featuriser, t), weighted_labels_of(t))
         for t in (parts_of(featurised, k)[0].read() for k in ("fit", "valid"))
     )
-    layout = plan_embedding(settings, featuriser, features.manifest["vocabulary_sizes"], train.encoded.bin_indices)
+    layout = plan_embedding(settings, featuriser, features.vocabulary_sizes, train.encoded.bin_indices)
     rows = len(train.labelled.labels)
     return NetworkJob(
         "",

@@ -5,9 +5,11 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,17 +19,17 @@ from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
 
 import embedforest
-from embedforest import InputError, RunError, spec, storage
+from embedforest import InputError, RunError, fingerprints, spec, storage
 from embedforest.commands.clean import clean
 from embedforest.datasets import shuffle
 from embedforest.datasets.key_counts import most_frequent
 from embedforest.forests.engines import fit_forest
 from embedforest.runtime import executor, limits, lock
 from embedforest.runtime import run as runs
+from embedforest.runtime.stage import Output, RowCount, Stage, Workspace, scratch
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.sizing.budget import GB, ForestSize
 from embedforest.sizing.plan import plan_pipeline
-from embedforest.tracking import lineage
 from embedforest.training.pipeline import open_run
 from tests.conftest import command
 from tests.runtime.test_distributed import ENGINES, forest_job, sample
@@ -112,6 +114,30 @@ def test_a_lease_that_cannot_be_renewed_ends_a_run_that_hangs(bucket, monkeypatc
         [time.sleep(0.01) for _ in range(3_000)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Got(Output):
+    got: Any
+
+
+@dataclass(frozen=True)
+class Toy(Stage[Got]):
+    does: Callable[[Workspace], Any] = field(default=lambda _: None, compare=False)
+    reads: Any = None
+
+    def work(self, workspace: Workspace) -> Got:
+        return Got(rows_used={"toy": RowCount(1, 2)}, got=self.does(workspace))
+
+
+def test_a_stages_key_follows_what_it_reads_but_not_where_it_runs(tmp_path):
+    run = runs.Run(PIPELINE, str(tmp_path), executor.Executor())
+    first, moved, wider = (Toy(reads=spec.Network(**each)).run(run, "a") for each in ({}, {"workers": 2}, {"width": 8}))
+    assert first == moved
+    assert first.folder != wider.folder
+    assert run.rows_used == {"a": {"toy": {"used": 1, "available": 2}}}
+    with pytest.raises(TypeError, match="ndarray"):
+        Toy(reads=np.arange(3)).run(run, "a")
+
+
 def test_a_failed_map_goes_on_from_its_checkpoint_and_a_redone_stage_outdates_the_next(folder, monkeypatch):
     monkeypatch.setattr("embedforest.runtime.checkpoint.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(executor, "MAX_THREADS", 1)
@@ -126,14 +152,12 @@ def test_a_failed_map_goes_on_from_its_checkpoint_and_a_redone_stage_outdates_th
     with open_run(PIPELINE, folder) as run:
 
         def both():
-            first = run.stage(
-                "a", [], lambda at, report: {"got": run.resumable_map("", job, range(4), [1] * 4, report, at)}
-            )
-            return first, run.stage("b", [first], lambda *_: {})
+            first = Toy(lambda workspace: workspace.resumable_map("", job, range(4), [1] * 4)).run(run, "a")
+            return first, Toy(reads=first).run(run, "b")
 
         first, second = both()
-        assert (done, first.manifest["got"]) == ([0, 1, 2, 2, 3], [0, 10, 20, 30])
-        assert not storage.exists(runs.scratch(first.folder, ".json"))
+        assert (done, first.got) == ([0, 1, 2, 2, 3], [0, 10, 20, 30])
+        assert not storage.exists(scratch(first.folder, ".json"))
         assert both() == (first, second)
         storage.remove(first.folder)
         assert both()[1].folder != second.folder
@@ -175,13 +199,13 @@ def test_a_slow_failure_stops_unless_each_attempt_gets_further(monkeypatch, seco
 def test_a_stage_is_done_again_when_the_source_changes(tmp_path, monkeypatch, request):
     def stage_after(source):
         (tmp_path / "module.py").write_text(source)
-        lineage.code_version.cache_clear()
-        return runs.Run(PIPELINE, str(tmp_path), executor.Executor()).stage("a", [], lambda *_: {"by": source})
+        fingerprints.code_version.cache_clear()
+        return Toy(lambda _: source).run(runs.Run(PIPELINE, str(tmp_path), executor.Executor()), "a")
 
-    monkeypatch.setattr(lineage, "PACKAGE", tmp_path)
-    request.addfinalizer(lineage.code_version.cache_clear)
+    monkeypatch.setattr(fingerprints, "PACKAGE", tmp_path)
+    request.addfinalizer(fingerprints.code_version.cache_clear)
     assert stage_after("old") == stage_after("old")
-    assert stage_after("new").manifest["by"] == "new"
+    assert stage_after("new").got == "new"
 
 
 @pytest.mark.parametrize(
@@ -221,7 +245,7 @@ def test_the_shuffle_brings_every_row_to_its_shard_once_in_small_jobs(tmp_path, 
     moving = shuffle.Shuffle(str(tmp_path), shards)
     spills = [moving.partition(str(at), table.slice(at, 200), 0, shards) for at in range(0, len(table), 200)]
     with open_run(PIPELINE, str(tmp_path)) as run:
-        streams = moving.finish(run, "partition", spills, 200, lambda *_: None)
+        streams = moving.finish(Workspace(run, str(tmp_path), lambda *_: None), "partition", spills, 200)
     groups = table["group"].to_numpy()
     assert max(map(len, streams)) <= 3
     for number in range(shards):
@@ -301,9 +325,11 @@ def test_a_run_samples_to_its_budget_sees_changed_input_and_cleans_up(tmp_path, 
     assert not (tmp_path / "out/work").exists()
     assert train(False, "forest.memory_gb=0.0003") > 0.7
     (manifest,) = (tmp_path / "out/work").glob("lightgbm-*/manifest.json")
-    assert 1_000 < storage.read_json(str(manifest))["rows"]["plain"] < 4_000
+    assert 1_000 < storage.read_json(str(manifest))["rows_used"]["plain"]["used"] < 4_000
     sampled = storage.read_json(str(tmp_path / "out/report.json"))["forest_rows"]["lightgbm"]["plain"]
-    assert sampled["used"] == storage.read_json(str(manifest))["rows"]["plain"] < 4_500 < sampled["available"]
+    assert (
+        sampled["used"] == storage.read_json(str(manifest))["rows_used"]["plain"]["used"] < 4_500 < sampled["available"]
+    )
     with monkeypatch.context() as patch:  # the budget is under test, so the workers share this process
         patch.setattr(runs, "open_executor", lambda *_: nullcontext(executor.Executor()))
         train(False, "forest.memory_gb=0.0003", "forest.workers=8")

@@ -14,11 +14,12 @@ from embedforest.commands.clean import clean
 from embedforest.commands.generate import generate
 from embedforest.commands.predict import predict_files
 from embedforest.jobs.schedule import schedule
+from embedforest.outputs import check_retraining_folder
 from embedforest.retraining.retrain import retrain
 from embedforest.tables.listing import list_files
 from embedforest.tables.synthetic import SyntheticLog
-from embedforest.training.outputs import check_retraining_folder
 from embedforest.training.pipeline import open_run
+from tests.runtime.test_resuming import Toy
 
 PIPELINE = spec.load_pipeline({"data": {"train": "none", "label": "y"}})
 
@@ -137,7 +138,7 @@ def test_a_run_refuses_a_users_file_in_the_place_of_its_lock_or_folders(tmp_path
 def test_retraining_takes_its_own_folder_but_not_one_with_a_users_file(folder, name):
     storage.write_json(f"{folder}/tick.json", {"status": "promoted", "version": 1, "gate": []})
     with open_run(PIPELINE, f"{folder}/_tick") as run:
-        run.stage("prepare", [], lambda *_: {})
+        Toy().run(run, "prepare")
         check_retraining_folder(f"{folder}/tick.json", f"{folder}/_tick")
     write(f"{folder}/{name}")
     with pytest.raises(InputError, match=name):
@@ -154,6 +155,12 @@ def test_retrain_and_schedule_stop_before_they_would_replace_a_users_file(tmp_pa
     assert read(f"{out}/{name}") == b"mine"
 
 
+def test_predictions_stay_out_of_the_models_folder_whatever_its_name(clicks, tmp_path):
+    model = shutil.copytree(clicks[0] / "out/model", tmp_path / "shipped")
+    with pytest.raises(InputError, match="in the model's folder"):
+        predict_files(str(model), str(clicks[0] / "test.parquet"), str(model / "scores.parquet"))
+
+
 def test_a_run_refuses_a_folder_inside_its_own_data(tmp_path):
     pq.write_table(pa.table({"x": np.arange(100.0), "y": np.arange(100) % 2}), tmp_path / "log.parquet")
     with pytest.raises(InputError, match=r"lies in data\.train"):
@@ -161,18 +168,17 @@ def test_a_run_refuses_a_folder_inside_its_own_data(tmp_path):
 
 
 def test_clean_removes_finished_and_unfinished_stages_and_nothing_else(folder):
-    def finished(at, _):
-        storage.write_arrays(f"{at}/scale.npz", {"scale": np.ones(3)})
-        return {}
+    def finished(workspace):
+        storage.write_arrays(f"{workspace.folder}/scale.npz", {"scale": np.ones(3)})
 
-    def failing(at, _):
-        write(f"{at}/train-00000.parquet")
+    def failing(workspace):
+        write(f"{workspace.folder}/train-00000.parquet")
         raise KeyboardInterrupt
 
     with open_run(PIPELINE, folder) as run:
-        stage = run.stage("embed", [], finished)
+        stage = Toy(finished).run(run, "embed")
         with pytest.raises(KeyboardInterrupt):
-            run.stage("features", [], failing)
+            Toy(failing).run(run, "features")
     mine = [
         "work/backup-2024010112300000/notes.txt",
         "work/backup-2024010112300001/manifest.json",

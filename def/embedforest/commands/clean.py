@@ -5,9 +5,9 @@ import re
 
 from embedforest import storage
 from embedforest.errors import InputError
+from embedforest.outputs import has_keys
 from embedforest.runtime.lock import locked
-from embedforest.runtime.run import UNFINISHED, scratch
-from embedforest.training.outputs import has_keys
+from embedforest.runtime.stage import UNFINISHED, scratch
 
 _STAGE_FOLDER = re.compile(r"[\w-]+-[0-9a-f]{16}")
 # Release 0.1.0 didn't mark an unfinished stage, which is known by its name and its scratch folder.

@@ -7,13 +7,13 @@ import pyarrow.parquet as pq
 import yaml
 
 from embedforest import storage
+from embedforest.datasets.shuffle import SHARD_ROWS, SHARD_VALUES
 from embedforest.errors import InputError
+from embedforest.outputs import has_keys, require_replaceable
 from embedforest.runtime.executor import open_executor
 from embedforest.runtime.progress import showing_progress
-from embedforest.stages.prepare import SHARD_ROWS, SHARD_VALUES
 from embedforest.tables.synthetic import SyntheticLog
 from embedforest.tasks.metrics import entropy
-from embedforest.training.outputs import has_keys, require_replaceable
 
 MARKER = "_synthetic.json"
 _PART = re.compile(r"part-\d{12}\.parquet")

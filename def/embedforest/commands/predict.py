@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.model.model import Model
+from embedforest.outputs import require_replaceable
 from embedforest.runtime.executor import open_executor
 from embedforest.runtime.limits import local_cores
 from embedforest.runtime.progress import showing_progress
@@ -30,7 +31,6 @@ from embedforest.tables.sources import (
     read_piece,
 )
 from embedforest.tracking.registry import MLFLOW_SCHEMES, load
-from embedforest.training.outputs import require_replaceable
 
 JOB_ROWS, BATCH_ROWS, EXPLAINED_ROWS = 500_000, 65_536, 4_096
 MARK = "embedforest.predictions"  # a key in the Parquet footer
@@ -104,12 +104,9 @@ def _check_out(out: str, location: str, source: str, files: Sequence[SourceFile]
             f"--out {out} is one of the input files, or would be read as one the next time. "
             f"Choose a place outside {source}."
         )
-    if not location.startswith(MLFLOW_SCHEMES):
-        folder = storage.absolute(location)
-        if os.path.basename(folder) == "model" and storage.canonical(out).startswith(f"{storage.canonical(folder)}/"):
-            raise InputError(
-                f"--out {out} lies in the model's folder, so rows would be shipped with it. Choose another."
-            )
+    folder = None if location.startswith(MLFLOW_SCHEMES) else storage.canonical(storage.absolute(location))
+    if folder and storage.canonical(out).startswith(f"{folder}/"):
+        raise InputError(f"--out {out} lies in the model's folder, so rows would be shipped with it. Choose another.")
     require_replaceable(out, partial(_holds_predictions, schema))
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from embedforest.datasets.parts import field_name, table_of
 from embedforest.features.rows import Inputs, string_hashes
 from embedforest.features.text import mix
-from embedforest.spec import Pipeline
+from embedforest.spec import Log
 from embedforest.tables.columns import as_ids, as_names, as_numbers, as_seconds
 from embedforest.tasks.registry import TASKS
 from embedforest.tasks.regression import Regression
@@ -26,11 +26,11 @@ def _amounts(table: pa.Table, column: str | None) -> np.ndarray:
     return values
 
 
-def labels_of(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
+def labels_of(log: Log, table: pa.Table) -> tuple[Any, np.ndarray]:
     """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
-    data = pipeline.data
+    data = log.data
     if data.impressions is None:
-        return TASKS[pipeline.task].read_labels(table[data.label], data.label)
+        return TASKS[log.task].read_labels(table[data.label], data.label)
     clicks, known = Regression.read_labels(table[data.label], data.label)
     impressions = np.zeros(len(clicks))
     impressions[known] = _amounts(table.filter(known), data.impressions)
@@ -40,17 +40,17 @@ def labels_of(pipeline: Pipeline, table: pa.Table) -> tuple[Any, np.ndarray]:
 
 
 def canonical_rows(
-    pipeline: Pipeline, table: pa.Table, row_hashes: np.ndarray, epoch_unit: str | None, inputs: Inputs
+    log: Log, table: pa.Table, row_hashes: np.ndarray, epoch_unit: str | None, inputs: Inputs
 ) -> pa.Table:
     """The labelled rows. `row` is a random hash; `group` is a hash of the group, or `row` for a row without one."""
-    data = pipeline.data
-    labels, known = labels_of(pipeline, table)
+    data = log.data
+    labels, known = labels_of(log, table)
     if not known.all():
         table, labels, row_hashes = table.filter(known), pa.array(labels).filter(known), row_hashes[known]
     groups = row_hashes
     if data.group is not None:
         names = as_ids(table[data.group], data.group, inputs.id_types.get(data.group))
-        hashes = mix(string_hashes(names), np.uint64(pipeline.seed))
+        hashes = mix(string_hashes(names), np.uint64(log.seed))
         groups = np.where(pc.equal(names, "").to_numpy(zero_copy_only=False), row_hashes, hashes)
     times = np.zeros(table.num_rows)
     if data.time is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedforest.errors import InputError
-from embedforest.spec import Pipeline
+from embedforest.spec import Log
 from embedforest.tables.columns import time_values
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import SourceFile, naming
@@ -31,8 +31,8 @@ def _days(seconds: float) -> str:
     return f"{seconds / 86_400:,.3g} days" if seconds < 100 * 86_400 else f"{seconds / 86_400:,.0f} days"
 
 
-def clock_of(pipeline: Pipeline, files: Sequence[SourceFile]) -> Clock:
-    data, delay = pipeline.data, pipeline.data.label_delay
+def clock_of(log: Log, files: Sequence[SourceFile]) -> Clock:
+    data, delay = log.data, log.data.label_delay
     if data.time is None:
         return Clock()
     with naming(data.train):
@@ -51,7 +51,7 @@ def clock_of(pipeline: Pipeline, files: Sequence[SourceFile]) -> Clock:
     seconds, written = seconds[np.isfinite(seconds)], max(file.written for file in files)
     if not len(seconds) or np.quantile(seconds, 0.99) > written + CLOCK_ERROR:
         return Clock(unit)  # the log's times are not this world's, or the files' are not
-    wait = delay if pipeline.retrain.delay is None else min(delay, pipeline.retrain.delay)
+    wait = delay if log.delay is None else min(delay, log.delay)
     if seconds.min() > (until := written - wait.total_seconds()):
         raise InputError(
             f"No label in {data.train} is final yet: data.label_delay is {_days(delay.total_seconds())}, but the "
@@ -61,12 +61,12 @@ def clock_of(pipeline: Pipeline, files: Sequence[SourceFile]) -> Clock:
     return Clock(unit, until if wait else math.inf)
 
 
-def check_labels_arrived(pipeline: Pipeline, times: np.ndarray, trials: np.ndarray, positives: np.ndarray) -> None:
+def check_labels_arrived(log: Log, times: np.ndarray, trials: np.ndarray, positives: np.ndarray) -> None:
     """Refuse a log whose positives dwindle within `label_delay` of its end, as they do if it was exported too soon.
 
     A file's date can't show that once the file has been copied. Each entry is a sampled group of rows.
     """
-    data, ratio = pipeline.data, pipeline.retrain.max_label_ratio
+    data, ratio = log.data, log.max_label_ratio
     newest, middle = np.quantile(times, [0.999, 0.5])
     young = times >= newest - min(data.label_delay.total_seconds(), newest - times.min()) / 8
     old = (times <= middle) & ~young

@@ -12,14 +12,13 @@ import numpy as np
 from embedforest import spec
 from embedforest.datasets.parts import BLOCK_ROWS, Part, total_rows
 from embedforest.datasets.shards import Shard, read_shard
+from embedforest.datasets.stage_outputs import Prepared
 from embedforest.features import counting
 from embedforest.features.crosses import Cross
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds, uniform
 from embedforest.features.rows import Inputs
-from embedforest.runtime.progress import Progress
-from embedforest.runtime.run import Run, Stage
-from embedforest.stages.prepare import inputs_of, target_of
+from embedforest.runtime.stage import Workspace
 from embedforest.tasks.target import Target, WeightedLabels
 
 MAX_TABLE_CELLS = 1 << 27  # keys x out-of-fold tables x features a key
@@ -127,27 +126,25 @@ class Counter:
         return self.features(sums, totals, entries, sample.folds[:, None])
 
 
-def counter_of(prepared: Stage, folds: Folds) -> Counter:
-    target, totals = target_of(prepared), np.array(prepared.manifest["totals"])
+def counter_of(prepared: Prepared, folds: Folds) -> Counter:
+    target, totals = prepared.target, np.array(prepared.totals)
     strength = target.prior_rows(totals[1] / totals[0])
-    return Counter(inputs_of(prepared), folds, target, np.argsort(-totals[1:], kind="stable")[:MAX_RATES], strength)
+    return Counter(prepared.inputs, folds, target, np.argsort(-totals[1:], kind="stable")[:MAX_RATES], strength)
 
 
 def count_keys(
-    run: Run, settings: spec.Features, counter: Counter, featuriser: Featuriser, parts: list[Part], progress: Progress
+    workspace: Workspace, settings: spec.Features, counter: Counter, featuriser: Featuriser, parts: list[Part]
 ) -> tuple[Featuriser, np.ndarray, list[int]]:
     """The featuriser with its counts and vocabularies, each fold's totals, and each vocabulary's size."""
     inputs, crosses = featuriser.inputs, featuriser.crosses
     limit = key_limit(settings.max_keys, counter.folds.count, len(counter.kept_terms))
-    n_jobs = min(
-        len(parts), run.executor.parallel_jobs * -(-len(parts) // (run.executor.parallel_jobs * MAX_JOB_PARTS))
-    )
+    n_jobs = min(len(parts), workspace.parallel_jobs * -(-len(parts) // (workspace.parallel_jobs * MAX_JOB_PARTS)))
     jobs = [parts[first::n_jobs] for first in range(n_jobs)]
     rows = [total_rows(job) for job in jobs]
     find = partial(counter.frequent_keys, crosses, 0 if settings.counting else inputs.n_bags, limit)
-    keys, frequencies = most_frequent(run.map("find keys", find, jobs, rows, progress), limit)
+    keys, frequencies = most_frequent(workspace.map("find keys", find, jobs, rows), limit)
     sums, totals = counter.zeros(len(keys))
-    for cells, more, more_totals in run.map("count", partial(counter.exact_sums, crosses, keys), jobs, rows, progress):
+    for cells, more, more_totals in workspace.map("count", partial(counter.exact_sums, crosses, keys), jobs, rows):
         for at in range(0, len(cells), BLOCK_ROWS):
             sums.reshape(-1, sums.shape[2])[cells[at : at + BLOCK_ROWS]] += more[at : at + BLOCK_ROWS]
         totals += more_totals

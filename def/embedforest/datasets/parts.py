@@ -1,6 +1,7 @@
 """The Parquet parts that stages hand on, and how a worker group shares their rows out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from embedforest import storage
 from embedforest.features.rows import Rows, rows_of
-from embedforest.runtime.run import Stage
+from embedforest.runtime.stage import Output
 from embedforest.tables.columns import column_matrix, decoded, matrix_column
 from embedforest.tasks.target import WeightedLabels
 
@@ -32,13 +33,17 @@ class Part(NamedTuple):
         return storage.read_table(self.url, columns).slice(self.begin, self.rows)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sharded(Output):
+    part_rows: dict[str, list[int]]  # for each kind of row, how many each shard has; an empty part has no file
+
+
 def part_name(kind: str, number: int) -> str:
     return f"{kind}-{number:05}.parquet"
 
 
-def parts_of(stage: Stage, *kinds: str) -> list[Part]:
-    """A stage's parts of these kinds. The manifest has each kind's rows by shard; an empty part has no file."""
-    sizes = stage.manifest["parts"]
+def parts_of(stage: Sharded, *kinds: str) -> list[Part]:
+    sizes = stage.part_rows
     shards = range(len(sizes[kinds[0]]))
     return [Part(stage.url(part_name(k, n)), 0, sizes[k][n]) for n in shards for k in kinds if sizes[k][n]]
 
@@ -74,7 +79,7 @@ def first_parts(parts: Sequence[Part], rows: int) -> list[Part]:
     return rank_shard(parts, 0, 1, rows)
 
 
-def stopping_parts(stage: Stage) -> list[Part]:
+def stopping_parts(stage: Sharded) -> list[Part]:
     return first_parts(parts_of(stage, "valid"), MAX_STOPPING_ROWS)
 
 

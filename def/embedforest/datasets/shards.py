@@ -18,6 +18,8 @@ from embedforest.features.folds import Folds
 from embedforest.features.rows import Inputs, Rows, hash_values
 from embedforest.tasks.target import WeightedLabels
 
+SAMPLE_ROWS = 100_000  # the first training rows, on which the featuriser's choices are made
+
 
 class Shard(NamedTuple):
     rows: Rows

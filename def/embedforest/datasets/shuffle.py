@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest import storage
-from embedforest.runtime.progress import Progress
-from embedforest.runtime.run import Run, scratch
+from embedforest.runtime.stage import Workspace, scratch
+from embedforest.spec import Data
 
 FAN_OUT = 64
+SHARD_ROWS, SHARD_VALUES = 250_000, 1 << 25
 Spill = tuple[str, list[int]]  # a file's name, and the bounds of its streams
 Stream = tuple[str, int, int]
 
@@ -71,9 +72,7 @@ class Shuffle(NamedTuple):
         number, (first, end, streams) = job
         return self.partition(f"{name}-{first:05}-{number:05}.arrows", self.gather(streams), first, end)
 
-    def finish(
-        self, run: Run, step: str, spills: list[Spill], shard_rows: int, progress: Progress
-    ) -> list[list[Stream]]:
+    def finish(self, workspace: Workspace, step: str, spills: list[Spill], shard_rows: int) -> list[list[Stream]]:
         """Each shard's streams, given the spills that partitioned all rows among all shards."""
         piles = self._piles(spills, 0, self.shards)
         for round_number in count(2):
@@ -86,12 +85,14 @@ class Shuffle(NamedTuple):
                 for k in range(n)
             ]
             partition, rows = partial(self._partition_again, f"{step}-{round_number}"), [shard_rows] * len(jobs)
-            partitioned = iter(
-                run.resumable_map(f"{step} {round_number}", partition, jobs, rows, progress, self.folder)
-            )
+            partitioned = iter(workspace.resumable_map(f"{step} {round_number}", partition, jobs, rows))
             piles = [
                 smaller
                 for pile, n in zip(piles, cuts, strict=True)
                 for smaller in self._piles([next(partitioned) for _ in range(n)], pile.first, pile.end)
             ]
         return [pile.streams for pile in piles]
+
+
+def shard_rows_of(data: Data, n_columns: int) -> int:
+    return data.shard_rows or min(SHARD_ROWS, SHARD_VALUES // n_columns)

@@ -5,14 +5,12 @@ import math
 from abc import abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from pkgutil import resolve_name
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from embedforest import spec, storage
+from embedforest import storage
 from embedforest.errors import InputError
-from embedforest.forests.trainer import BinnedPart as BinnedPart
 from embedforest.forests.trainer import BinnedRows, Fitted, ForestJob, Trainer
 from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.worker_group import WorkerGroup
@@ -141,7 +139,3 @@ def _boost(trainer: BoostingTrainer, job: ForestJob, worker_group: WorkerGroup) 
     if len(set(worker_group.gather(digest))) > 1:
         raise RuntimeError(f"The {job.engine} workers grew different trees, so they did not train together.")
     return Fitted(forest, curve)
-
-
-def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> tuple[Forest, list[float]]:
-    return resolve_name(spec.ENGINES[job.engine])().fit(job, worker_group)[:2]

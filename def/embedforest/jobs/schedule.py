@@ -11,10 +11,10 @@ from cronsim import CronSim, CronSimError
 
 from embedforest import storage
 from embedforest.errors import InputError
+from embedforest.outputs import has_keys, require_replaceable
 from embedforest.runtime.folders import retraining_folder
 from embedforest.runtime.progress import say
 from embedforest.spec import load_pipeline
-from embedforest.training.outputs import has_keys, require_replaceable
 
 NAP_SECONDS = 30.0  # sleeping doesn't count the time that a machine is suspended
 

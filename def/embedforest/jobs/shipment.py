@@ -10,10 +10,11 @@ from pathlib import Path
 
 import yaml
 
+from embedforest.fingerprints import PACKAGE
 from embedforest.jit import folder_digest
 from embedforest.jobs.job import JOB_FILE, PIPELINE_FILE
 from embedforest.spec import Pipeline
-from embedforest.tracking.lineage import COMMIT_VARIABLE, PACKAGE, commit
+from embedforest.tracking.lineage import COMMIT_VARIABLE, commit
 from embedforest.tracking.registry import quiet_mlflow
 from embedforest.tracking.runs import server_url
 

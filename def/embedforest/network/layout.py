@@ -6,9 +6,10 @@ import numpy as np
 from scipy.special import ndtri
 
 from embedforest import spec
-from embedforest.features.embedding import Embedding
+from embedforest.features.embedding import EMBEDDING_BINS, Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.quantising import MISSING
+from embedforest.features.rows import Inputs
 from embedforest.features.vectors import LANES
 
 EMBEDDED_COLUMNS = 512  # default widths keep all embeddings within this, down to a width of 8
@@ -60,3 +61,12 @@ def _dense_tables(bin_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             columns.append(column)
             tables.append((np.arange(MISSING + 1) == MISSING) - counts[MISSING] / len(bin_indices))
     return np.array(columns, np.int64), np.array(tables, np.float32).reshape(-1, MISSING + 1)
+
+
+def hidden_columns(settings: spec.Network, inputs: Inputs) -> int:
+    """How many tabular columns, from the first, the embedding trees see only through their embedding."""
+    return len(inputs.number_names) if settings.numbers == "embedded" else 0
+
+
+def stack_bin_counts(tabular_bin_counts: np.ndarray, n_embedded: int) -> np.ndarray:
+    return np.append(tabular_bin_counts, np.full(n_embedded, EMBEDDING_BINS))

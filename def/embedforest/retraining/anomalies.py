@@ -58,7 +58,7 @@ def _tally(pipeline: Pipeline, middle: float, file: SourceFile) -> tuple[int, Co
     for piece in (piece for job in partition_pieces([file], BATCH_ROWS) for piece in job):
         for table in read_piece(piece, columns, BATCH_ROWS):
             with naming(file.url):
-                labels, known = labels_of(pipeline, table)
+                labels, known = labels_of(pipeline.log, table)
             rows += int(known.sum())
             if data.impressions:
                 clicks, shown = (int(as_numbers(table[name], name)[known].sum()) for name in columns)

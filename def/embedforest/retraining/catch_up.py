@@ -8,12 +8,13 @@ import numpy as np
 
 from embedforest.datasets.key_counts import counter_of, most_frequent
 from embedforest.datasets.parts import parts_of
+from embedforest.datasets.stage_outputs import Prepared
 from embedforest.features import counting
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds
 from embedforest.model.model import Model
 from embedforest.runtime.progress import Progress
-from embedforest.runtime.run import Run, Stage
+from embedforest.runtime.run import Run
 
 TRAINING, EARLIER, LATER = range(3)  # the folds of the sums: see `count_newer_rows`
 ALWAYS_KEPT = 1 << 60  # the frequency given to an ID that has an embedding
@@ -42,7 +43,7 @@ class NewerCounts:
         return replace(self.model, featuriser=replace(self.model.featuriser, **tables))  # type: ignore[arg-type]
 
 
-def count_newer_rows(run: Run, prepared: Stage, model: Model, until: float, progress: Progress) -> NewerCounts:
+def count_newer_rows(run: Run, prepared: Prepared, model: Model, until: float, progress: Progress) -> NewerCounts:
     """Test rows after the time `until` are LATER; the other test rows and the validation rows are EARLIER."""
     featuriser, limit = model.featuriser, run.pipeline.features.max_keys
     counter = counter_of(prepared, Folds(edges=(float(np.nextafter(until, np.inf)),)))
@@ -59,7 +60,7 @@ def count_newer_rows(run: Run, prepared: Stage, model: Model, until: float, prog
     entries = np.append(0, counting.find_entries(keys[:, None], featuriser.index))
 
     sums, totals = np.zeros((len(entries), 3, old.shape[1])), np.zeros((3, old.shape[1]))
-    totals[TRAINING] = np.take(prepared.manifest["totals"], counter.kept_terms)
+    totals[TRAINING] = np.take(prepared.totals, counter.kept_terms)
     count, prior = old[entries, :1], totals[TRAINING, 1:] / totals[TRAINING, 0]
     sums[:, TRAINING] = np.hstack([count, old[entries, 1:] * (count + counter.strength) + count * prior])
     counted = run.map("count newer rows", partial(counter.exact_sums, featuriser.crosses, keys), jobs, rows, progress)

@@ -9,7 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest import storage
+from embedforest.datasets.featurised import featurised_table
 from embedforest.datasets.parts import Part, packed_rows, parts_of, weighted_labels_of
+from embedforest.datasets.shuffle import shard_rows_of
+from embedforest.datasets.stage_outputs import Prepared
 from embedforest.errors import InputError
 from embedforest.model.compatibility import Changes, changed_inputs, columns_read_alike, unaccepted
 from embedforest.model.latency import SINGLE_ROWS
@@ -21,10 +24,9 @@ from embedforest.retraining.column_changes import changed_label, reversed_label
 from embedforest.retraining.gate import CHALLENGER, CHAMPION, CONSTANT, Check
 from embedforest.retraining.window import SplitFiles
 from embedforest.runtime.progress import Progress, say
-from embedforest.runtime.run import Run, Stage
+from embedforest.runtime.run import Run
 from embedforest.selection.scoring import raw_scores
-from embedforest.stages.featurise import featurised_table
-from embedforest.stages.prepare import inputs_of, prepare, shard_rows_of, target_of
+from embedforest.stages.prepare import prepare
 from embedforest.tables.sources import check_columns, first_rows
 from embedforest.tasks.target import WeightedLabels
 from embedforest.tracking.registry import load
@@ -51,7 +53,7 @@ class _Defender(NamedTuple):
     """The champion as it enters the contest."""
 
     model: Model
-    prepared: Stage  # the challenger's rows, in the columns that this model reads
+    prepared: Prepared  # the challenger's rows, in the columns that this model reads
     masks: unseen.Masks
     until: float = -np.inf  # it has learned from the test rows up to this time
     as_trained: bool = False
@@ -68,19 +70,19 @@ def score_prepared(model: Model, job: tuple[Part, np.ndarray]) -> tuple[np.ndarr
 class Challenge:
     run: Run
     splits: SplitFiles
-    prepared: Stage
+    prepared: Prepared
     changed: Changes  # the columns whose values have changed since the champion's data
 
-    def _in_columns_of(self, model: Model) -> Stage:
+    def _in_columns_of(self, model: Model) -> Prepared:
         """With equal shards, the same rows land in the same places whichever columns are read."""
-        pipeline, inputs = self.run.pipeline, inputs_of(self.prepared)
+        pipeline, inputs = self.run.pipeline, self.prepared.inputs
         segment = next(iter(model.other_columns), pipeline.data.segment)
         if model.featuriser.inputs == inputs and segment == pipeline.data.segment:
             return self.prepared
         say("The champion reads other columns, so the rows are prepared again for it.")
         changes = {"segment": segment, "shard_rows": shard_rows_of(pipeline.data, len(inputs.columns))}
         pipeline = pipeline.model_copy(update={"data": pipeline.data.model_copy(update=changes)})
-        run = replace(self.run, pipeline=pipeline, seconds={}, peak_bytes={})
+        run = replace(self.run, pipeline=pipeline, seconds={}, peak_bytes={}, rows_used={})
         return prepare(run, model.featuriser.inputs, self.splits.files, like=self.prepared)
 
     def _every_row(self) -> unseen.Masks:
@@ -106,7 +108,7 @@ class Challenge:
         """The champion's columns that the log has lost, or that no longer hold what it reads."""
         files, found = [file for files in self.splits.files.values() for file in files], {}
         newest = self.splits.files.get("test", self.splits.files["train"])[::-1]
-        alike = columns_read_alike(champion.featuriser.inputs, inputs_of(self.prepared))
+        alike = columns_read_alike(champion.featuriser.inputs, self.prepared.inputs)
         for name in [name for name in champion.columns if name not in alike]:
             try:
                 check_columns(files, [name])
@@ -157,10 +159,10 @@ class Challenge:
         self, challenger: Model, defender: _Defender | None, masks: unseen.Masks, progress: Progress
     ) -> Verdict:
         """The champion's counts reach up to the gate's rows, so the challenger's may too, if that lowers its loss."""
-        settings, target = self.run.pipeline.retrain, target_of(self.prepared)
+        settings, target = self.run.pipeline.retrain, self.prepared.target
         jobs = _jobs(self.prepared, masks, target.n_outputs)
         raw, labelled = self._scores(challenger, jobs, progress)
-        constant = np.broadcast_to(target.base_score(np.array(self.prepared.manifest["totals"])), raw.shape)
+        constant = np.broadcast_to(target.base_score(np.array(self.prepared.totals)), raw.shape)
         models, scores, losses, newer = {CHALLENGER: challenger}, {CHALLENGER: raw, CONSTANT: constant}, {}, None
         if settings.catch_up and self.splits.order and challenger.featuriser.n_counting:
             until = defender.until if defender and self.splits.order == "time" else -np.inf
@@ -186,7 +188,7 @@ def _count(masks: Sequence[np.ndarray]) -> int:
     return sum(int(mask.sum()) for mask in masks)
 
 
-def _jobs(prepared: Stage, masks: unseen.Masks, n_outputs: int) -> Jobs:
+def _jobs(prepared: Prepared, masks: unseen.Masks, n_outputs: int) -> Jobs:
     """Every part is a random sample, so the first few are one too."""
     jobs = [(part, mask) for part, mask in zip(parts_of(prepared, "test"), masks, strict=True) if mask.any()]
     return jobs[: 1 + np.searchsorted(np.cumsum([mask.sum() for _, mask in jobs]), MAX_VALUES // n_outputs)]

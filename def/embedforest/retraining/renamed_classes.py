@@ -21,7 +21,7 @@ def sampled_classes(pipeline: Pipeline, window: Window) -> list[str]:
     if not TASKS[pipeline.task].classifies or data.impressions:
         return []
     check_columns(files, [data.label])
-    labels, known = labels_of(pipeline, spread_sample(files, [data.label]))
+    labels, known = labels_of(pipeline.log, spread_sample(files, [data.label]))
     return list(labels.filter(known).unique()[: MAX_CLASSES + 1].to_pylist())
 
 

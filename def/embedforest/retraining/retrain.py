@@ -12,8 +12,10 @@ from typing import Any
 
 from embedforest import storage
 from embedforest.datasets.parts import parts_of
+from embedforest.datasets.stage_outputs import Prepared
 from embedforest.errors import InputError, RunError
 from embedforest.features.rows import Inputs
+from embedforest.fingerprints import digest
 from embedforest.model.compatibility import (
     ACCEPTED_TAG,
     Changes,
@@ -22,6 +24,7 @@ from embedforest.model.compatibility import (
 )
 from embedforest.model.model import Model
 from embedforest.model.saved import save_model
+from embedforest.outputs import check_retraining_folder
 from embedforest.reporting.tables import Row
 from embedforest.retraining import column_changes, drift, recording, unseen
 from embedforest.retraining.challenge import Challenge, Verdict
@@ -44,19 +47,17 @@ from embedforest.retraining.window import SplitFiles, Window, inspect_window, pa
 from embedforest.runtime.folders import retraining_folder
 from embedforest.runtime.lock import Busy, locked
 from embedforest.runtime.progress import say
-from embedforest.runtime.run import Run, Stage
+from embedforest.runtime.run import Run
 from embedforest.spec import Pipeline, load_pipeline
-from embedforest.stages.prepare import target_of
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import check_columns
-from embedforest.tracking.lineage import digest, files_digest
+from embedforest.tracking.lineage import files_digest
 from embedforest.tracking.registry import asking_mlflow
 from embedforest.tracking.results import log_results
 from embedforest.tracking.runs import log_model
 from embedforest.tracking.tracker import as_note, tracked
 from embedforest.tracking.versions import ALIAS, DATA_KEY, NOBODY, PROMOTED, REPLACES, Versions
 from embedforest.training.checks import check_pipeline
-from embedforest.training.outputs import check_retraining_folder
 from embedforest.training.pipeline import begin, conclude, open_run, train_stages, up_to_network
 
 WORK = "_tick"  # the run folder, which is kept only after a failure
@@ -184,7 +185,7 @@ def _challenge(
         run.on_point = tracker.point
         prepared = begin(run, inputs, files)
         if champion:
-            require_known_classes(pipeline, champion.model.target, target_of(prepared).classes)
+            require_known_classes(pipeline, champion.model.target, prepared.target.classes)
         changed = _profile_columns(pipeline, window, inputs, champion, kept)
         history = unseen.history_of(splits, prepared)
         reuse = Reuse(run, prepared, history, champion) if pipeline.retrain.network != "scratch" else None
@@ -250,7 +251,7 @@ def _accepted(pipeline: Pipeline, champion: Champion | None, verdict: Verdict) -
     return sorted({*champion.accepted, *named, *breaking_changes(champion.model, verdict.model)})
 
 
-def _drift(splits: SplitFiles, prepared: Stage, model: Model, verdict: Verdict, changed: Changes) -> list[Row]:
+def _drift(splits: SplitFiles, prepared: Prepared, model: Model, verdict: Verdict, changed: Changes) -> list[Row]:
     training, test = ([(part, None) for part in parts_of(prepared, split)] for split in ("train", "test"))
     data, inputs = splits.pipeline.data, model.featuriser.inputs
     if data.test and not (data.time or data.group):  # only the files' order shows which rows belong together
@@ -262,7 +263,7 @@ def _drift(splits: SplitFiles, prepared: Stage, model: Model, verdict: Verdict, 
 
 
 def _keep_for_later_gates(
-    run: Run, prepared: Stage, history: History, model: Model, verdict: Verdict, folder: str
+    run: Run, prepared: Prepared, history: History, model: Model, verdict: Verdict, folder: str
 ) -> History:
     """A rejected version needs these too, since it may be promoted by hand."""
     if history.order is None:

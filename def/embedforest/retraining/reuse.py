@@ -5,30 +5,39 @@ row that is held out now was held out in every earlier retraining run, and the v
 any that the old network trained on.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from embedforest import storage
+from embedforest import spec, storage
 from embedforest.datasets.key_counts import counter_of
+from embedforest.datasets.stage_outputs import (
+    EMBEDDINGS,
+    Featurised,
+    FittedFeatures,
+    Networks,
+    Prepared,
+    write_network,
+)
 from embedforest.features import counting, overlap
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds
+from embedforest.fingerprints import digest
 from embedforest.model.baseline import DeepLayers
 from embedforest.retraining.catch_up import keys_of
 from embedforest.retraining.champion import NETWORK, Champion, History
-from embedforest.runtime.progress import Progress, say
-from embedforest.runtime.run import Manifest, Run, Stage
+from embedforest.runtime.progress import say
+from embedforest.runtime.run import Run
+from embedforest.runtime.stage import RowCount, Stage, Workspace
 from embedforest.selection.trained import Trained
 from embedforest.sizing.size_estimate import known_size_estimate, require_room
 from embedforest.stages.featurise import featurise
-from embedforest.stages.fit_features import featuriser_of, fit_features
-from embedforest.stages.network import EMBEDDINGS, layout_of, network_of, train_network, write_network
-from embedforest.stages.prepare import inputs_of, target_of
-from embedforest.tracking.lineage import digest
+from embedforest.stages.fit_features import fit_features
+from embedforest.stages.network import layout_of, train_network
+from embedforest.training.pipeline import FirstStages
 
 REST = np.uint64(1 << 51)  # plus its column, names the table row that rare IDs share; below every ID's key
 SHAPING = {"width", "residual_units", "dot_products", "head", "numbers"}
@@ -49,7 +58,7 @@ def _id_keys(featuriser: Featuriser, column: int) -> np.ndarray:
     return np.append(REST + np.uint64(column), keys[own][np.argsort(ranks[own])])
 
 
-def names_of(prepared: Stage, featuriser: Featuriser, layout: Embedding) -> Names:
+def names_of(prepared: Prepared, featuriser: Featuriser, layout: Embedding) -> Names:
     inputs, terms = featuriser.inputs, counter_of(prepared, Folds()).kept_terms[: featuriser.counts.shape[2]]
     ids = [_id_keys(featuriser, column) for column in range(len(inputs.category))]
     grams = np.arange(inputs.n_bags * len(featuriser.gram_weights), dtype=np.uint64)
@@ -121,9 +130,35 @@ def transplant(
     return moved, DeepLayers(weights, biases, deep.gate)
 
 
-def _unit_of(run: Run, features: Stage) -> list[object]:
+@dataclass(frozen=True, kw_only=True)
+class SavedNetworks(Networks):
+    """A version's networks, as a later retraining run finds them. The fields' names are those of release 0.1.0."""
+
+    families: list[list[int]]  # the feature crosses
+    unit: tuple[int | None, bool]  # see `_unit_of`
+    rows_used: dict[str, RowCount] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Transplant(Stage[Networks]):
+    settings: spec.Network
+    old: SavedNetworks
+    prepared: Prepared
+    features: FittedFeatures
+    featurised: Featurised
+
+    def work(self, workspace: Workspace) -> Networks:
+        layout, before = layout_of(self.settings, self.features, self.featurised), Names(**self.old.arrays("names"))
+        after = names_of(self.prepared, self.features.featuriser(), layout)
+        for name in self.old.curves:
+            moved = transplant(*self.old.layers(name), before, layout, after, self.settings.numbers != "embedded")
+            write_network(workspace.folder, name, *moved)
+        return Networks(rows_used={}, curves=self.old.curves)
+
+
+def _unit_of(run: Run, features: FittedFeatures) -> tuple[int | None, bool]:
     """What is held out whole: a field's value, a group, or else a row."""
-    return [None, True] if run.pipeline.data.group else [features.manifest["folds"]["field"], False]
+    return (None, True) if run.pipeline.data.group else (features.folds.field, False)
 
 
 @dataclass
@@ -131,18 +166,18 @@ class Reuse:
     """The stages up to the network, for `retrain.network: warm` or `keep`."""
 
     run: Run
-    prepared: Stage
+    prepared: Prepared
     history: History  # the challenger's
     champion: Champion | None
     used: bool = False
 
     @cached_property
     def recipe(self) -> str:
-        pipeline, inputs = self.run.pipeline, inputs_of(self.prepared)
+        pipeline, inputs = self.run.pipeline, self.prepared.inputs
         columns = (inputs.text, inputs.lists, inputs.category, inputs.number_names, inputs.caseless)
         roles = (pipeline.forest.rows, pipeline.forest.held_out_share, pipeline.seed, pipeline.data.group)
         shape = (pipeline.features.model_dump(), pipeline.network.model_dump(include=SHAPING))
-        return digest([columns, roles, shape, pipeline.task, pipeline.data.label, target_of(self.prepared).classes])
+        return digest([columns, roles, shape, pipeline.task, pipeline.data.label, self.prepared.target.classes])
 
     def _obstacle(self) -> str | None:
         old = self.champion.history if self.champion else None
@@ -158,30 +193,19 @@ class Reuse:
             return "the champion's network has reached retrain.max_network_age"
         return None
 
-    def _start(self, old: Stage, features: Stage, featurised: Stage) -> Stage | None:
-        settings, layer = self.run.pipeline.network, network_of(old, EMBEDDINGS)[0]
+    def _start(self, old: SavedNetworks, features: FittedFeatures, featurised: Featurised) -> Networks | None:
+        settings, layer = self.run.pipeline.network, old.layers(EMBEDDINGS)[0]
         layout = layout_of(settings, features, featurised)
         same_shape = layer.bias.shape == layout.bias.shape and np.array_equal(layer.id_columns, layout.id_columns)
-        if not same_shape or old.manifest["unit"] != _unit_of(self.run, features):
+        if not same_shape or old.unit != _unit_of(self.run, features):
             return None
+        return Transplant(settings, old, self.prepared, features, featurised).run(self.run, "transplant")
 
-        def work(folder: str, _: Progress) -> Manifest:
-            known = old.arrays("names")
-            before = Names(*(known[field] for field in Names._fields))
-            after = names_of(self.prepared, featuriser_of(features), layout)
-            for name in old.manifest["curves"]:
-                moved = transplant(*network_of(old, name), before, layout, after, settings.numbers != "embedded")
-                write_network(folder, name, *moved)
-            return {"curves": old.manifest["curves"], "frozen": self.run.pipeline.retrain.network == "keep"}
-
-        return self.run.stage("transplant", [featurised, old, self.run.pipeline.retrain.network], work)
-
-    def __call__(self, run: Run, prepared: Stage) -> tuple[Stage, Stage, Stage]:
+    def __call__(self, run: Run, prepared: Prepared) -> FirstStages:
         obstacle, old = self._obstacle(), None
         if self.champion and not obstacle:
-            folder = self.champion.fetch(NETWORK)
-            old = Stage(folder, storage.read_json(f"{folder}/manifest.json"))
-        features = fit_features(run, prepared, old.manifest["families"] if old else None)
+            old = SavedNetworks.read(self.champion.fetch(NETWORK))
+        features = fit_features(run, prepared, old.families if old else None)
         require_room(run, known_size_estimate(run.pipeline, prepared, features))
         featurised = featurise(run, prepared, features, lasting_roles=True)
         start = self._start(old, features, featurised) if old else None
@@ -192,15 +216,14 @@ class Reuse:
 
     def save(self, trained: Trained, folder: str) -> History:
         """Write the network for a later retraining run, and return the history that says so."""
-        featuriser, network = featuriser_of(trained.features), partial(network_of, trained.network)
-        for name in trained.network.manifest["curves"]:
+        featuriser, network = trained.features.featuriser(), trained.network.layers
+        for name in trained.network.curves:
             write_network(folder, name, *network(name))
         storage.write_arrays(
             f"{folder}/names.npz", names_of(self.prepared, featuriser, network(EMBEDDINGS)[0])._asdict()
         )
-        manifest = {key: trained.network.manifest[key] for key in ("id", "curves")}
-        manifest |= {"families": featuriser.crosses.tolist(), "unit": _unit_of(self.run, trained.features)}
-        storage.write_json(f"{folder}/manifest.json", manifest)
+        crosses, unit = featuriser.crosses.tolist(), _unit_of(self.run, trained.features)
+        SavedNetworks(id=trained.network.id, curves=trained.network.curves, families=crosses, unit=unit).write(folder)
         old = self.champion.history if self.champion and self.used else None
         born = old.network_from if old else self.history.trained_before
         return replace(self.history, network_recipe=self.recipe, network_from=born)

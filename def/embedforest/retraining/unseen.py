@@ -12,12 +12,12 @@ from embedforest import storage
 from embedforest.datasets.parts import Part, parts_of, total_rows
 from embedforest.datasets.row_keys import input_hashes
 from embedforest.datasets.shards import read_shard
+from embedforest.datasets.stage_outputs import Prepared
 from embedforest.features.folds import Folds, is_among, uniform
 from embedforest.retraining.champion import History
 from embedforest.retraining.window import SplitFiles
 from embedforest.runtime.progress import Progress
-from embedforest.runtime.run import Run, Stage
-from embedforest.stages.prepare import inputs_of
+from embedforest.runtime.run import Run
 from embedforest.tasks.registry import TASKS
 from embedforest.tasks.target import group_numbers
 
@@ -32,7 +32,7 @@ def _span(part: Part) -> tuple[float, float, float]:
     return times.min(), np.maximum.reduceat(times, np.flatnonzero(starts)).min(), times.max()
 
 
-def history_of(splits: SplitFiles, prepared: Stage) -> History:
+def history_of(splits: SplitFiles, prepared: Prepared) -> History:
     if splits.order is None:
         return History()
     if splits.order == "partition":
@@ -58,34 +58,34 @@ def _usable(run: Run, parts: Sequence[Part], masks: Masks) -> Masks:
     return list(map(_whole_groups, parts, masks)) if TASKS[run.pipeline.task].by_group else masks
 
 
-def rows_after(run: Run, splits: SplitFiles, prepared: Stage, until: float) -> Masks:
+def rows_after(run: Run, splits: SplitFiles, prepared: Prepared, until: float) -> Masks:
     parts = parts_of(prepared, "test")
     if splits.order == "partition":
         return [np.full(part.rows, splits.starts["test"][0] > until) for part in parts]
     return _usable(run, parts, [part.read(["time"])["time"].to_numpy() > until for part in parts])
 
 
-def _hashes(prepared: Stage, share: float, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _hashes(prepared: Prepared, share: float, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Which rows are in the sample; and for those, a hash of the inputs, and one of the inputs and the row's place."""
-    shard = read_shard(inputs_of(prepared), Folds(), part)
+    shard = read_shard(prepared.inputs, Folds(), part)
     inputs = input_hashes(shard)
     sampled = uniform(inputs, 4) < share
     return sampled, inputs[sampled], (inputs ^ shard.units)[sampled]
 
 
-def _hash_parts(run: Run, prepared: Stage, share: float, parts: Sequence[Part], progress: Progress) -> list[Masks]:
+def _hash_parts(run: Run, prepared: Prepared, share: float, parts: Sequence[Part], progress: Progress) -> list[Masks]:
     found = run.map("hash rows", partial(_hashes, prepared, share), parts, [part.rows for part in parts], progress)
     return [list(each) for each in zip(*found, strict=True)]
 
 
-def seen_rows(run: Run, prepared: Stage, progress: Progress) -> storage.Arrays:
+def seen_rows(run: Run, prepared: Prepared, progress: Progress) -> storage.Arrays:
     parts = parts_of(prepared, "train", "valid")
     share = min(MAX_HASHED_ROWS / total_rows(parts), 1.0)
     _, inputs, places = _hash_parts(run, prepared, share, parts, progress)
     return {"share": np.array(share), "inputs": np.concatenate(inputs), "places": np.concatenate(places)}
 
 
-def rows_not_in(run: Run, prepared: Stage, seen: storage.Arrays, progress: Progress) -> Masks:
+def rows_not_in(run: Run, prepared: Prepared, seen: storage.Arrays, progress: Progress) -> Masks:
     """Rows may share their inputs. While a seen row is still in its place, its twins are known to be other rows.
 
     Once it has moved, any of them might be it, so none is used.

@@ -15,8 +15,8 @@ import filelock
 
 from embedforest import storage
 from embedforest.errors import InputError, RunError
+from embedforest.outputs import require_replaceable
 from embedforest.runtime.progress import say
-from embedforest.training.outputs import require_replaceable
 
 BEAT_SECONDS = 3.0
 STALE_SECONDS = 30.0  # a lease that isn't renewed for so long may be taken over

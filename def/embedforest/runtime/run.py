@@ -1,60 +1,35 @@
-"""A run's folder: how stages commit to it, and resume after a failure."""
+"""A run's steps: each is measured, spread over the workers, and tried again after a failure that may pass."""
 
 import errno
 import math
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any
 
 from embedforest import storage
 from embedforest.errors import InputError, RunError
-from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.executor import Executor, Job, Result
 from embedforest.runtime.lock import Lock
 from embedforest.runtime.memory import with_peak
 from embedforest.runtime.progress import Progress, say, showing_progress
 from embedforest.runtime.worker_group import OnPoint, WorkerGroup
 from embedforest.spec import Pipeline
-from embedforest.tracking.lineage import code_version, digest
 
-Manifest = dict[str, Any]
 ATTEMPTS, FORGET_SECONDS = 4, 600.0  # see `_Failures`
-UNFINISHED = "unfinished.json"  # in a stage's scratch folder from its start, which shows `clean` that it is ours
-_reading = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A finished stage. The manifest names files relative to the folder, so a run can be moved."""
-
-    folder: str
-    manifest: Manifest
-
-    def url(self, name: str) -> str:
-        return f"{self.folder}/{name}"
-
-    def arrays(self, name: str) -> storage.Arrays:
-        with _reading:
-            return _read_once(self.url(f"{name}.npz"), self.manifest["id"])
 
 
 @lru_cache(maxsize=4)
-def _read_once(url: str, _stage_id: str) -> storage.Arrays:
-    """A worker runs many jobs of one step."""
+def read_arrays_once(url: str, _stage_id: str) -> storage.Arrays:
+    """A worker runs many jobs of one step, which all read the same arrays."""
     return storage.read_arrays(url)
-
-
-forget_arrays = _read_once.cache_clear
 
 
 @lru_cache(maxsize=1)
 def _begin_step(_step_id: str) -> None:
     """Drop what this process read for the step before."""
-    _read_once.cache_clear()
+    read_arrays_once.cache_clear()
 
 
 def _run_job(step_id: str, function: Callable[[Job], Result], job: Job) -> tuple[Result, int]:
@@ -65,11 +40,6 @@ def _run_job(step_id: str, function: Callable[[Job], Result], job: Job) -> tuple
 def _run_in_worker_group(function: Callable[[WorkerGroup], Result], worker_group: WorkerGroup) -> tuple[Result, int]:
     result, peak = with_peak(partial(function, worker_group))
     return result, max(worker_group.gather(peak))
-
-
-def scratch(folder: str, name: str) -> str:
-    """A place for a stage's checkpoints and spills. It outlives failures, and goes when the stage commits."""
-    return f"{folder}/scratch/{name}"
 
 
 @dataclass
@@ -104,6 +74,7 @@ class Run:
     on_point: OnPoint = lambda curve, step, loss: None  # on the driver; a resumed step may repeat points
     seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, dict[str, int]] = field(default_factory=dict)  # each step's `driver` and largest `worker`
+    rows_used: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)  # each stage's `Output.rows_used`
     _step_id: str = ""
     _worker_peak: int = 0
 
@@ -134,30 +105,6 @@ class Run:
             return False
         return isinstance(error, RunError) or (not storage.is_local(self.out) and storage.is_failure(error))
 
-    def stage(self, name: str, inputs: list[Any], work: Callable[[str, Progress], Manifest]) -> Stage:
-        """Do `work` in a folder keyed by this code and the stages and settings in `inputs`, unless it is finished.
-
-        The manifest is written last, and readers follow it, so files left by a failed attempt are never read. It gets
-        a new id each time, so a stage that is done again outdates those after it.
-        """
-        keyed = [each.manifest["id"] if isinstance(each, Stage) else each for each in inputs]
-        folder = f"{self.out}/work/{name}-{digest([code_version(), keyed])}"
-
-        def start(progress: Progress) -> Manifest:
-            storage.write_json(scratch(folder, UNFINISHED), {})
-            return work(folder, progress)
-
-        if storage.exists(f"{folder}/manifest.json"):
-            say(f"{name}: reused from an earlier run")
-        else:
-            manifest = self.step(name, start)
-            manifest |= {"id": self._step_id, "seconds": self.seconds[name], "peak_bytes": self.peak_bytes[name]}
-            storage.write_json(f"{folder}/manifest.json", manifest)
-            storage.remove(scratch(folder, ""))
-        stage = Stage(folder, storage.read_json(f"{folder}/manifest.json"))
-        self.seconds[name], self.peak_bytes[name] = stage.manifest["seconds"], stage.manifest["peak_bytes"]
-        return stage
-
     def map(
         self, step: str, function: Callable[[Job], Result], jobs: Sequence[Job], rows: Sequence[int], progress: Progress
     ) -> Iterator[Result]:
@@ -168,30 +115,6 @@ class Run:
             done, self._worker_peak = done + size, max(self._worker_peak, peak)
             progress(step, done, total)
             yield result
-
-    def resumable_map(
-        self,
-        step: str,
-        function: Callable[[Job], Any],
-        jobs: Sequence[Job],
-        rows: Sequence[int],
-        progress: Progress,
-        folder: str,
-    ) -> list[Any]:
-        """`map` for jobs that write files and return JSON. A later attempt skips those that were checkpointed."""
-        checkpoint = Checkpoint[list[Any]](scratch(folder, f"{step}.json"))
-        results = checkpoint.load() or []
-        if results:
-            say(f"{step}: resuming after job {len(results)} of {len(jobs)}")
-        skipped = sum(rows[: len(results)])
-
-        def progress_of_all(part: str, done: float, total: float) -> None:
-            progress(part, skipped + done, skipped + total)
-
-        for result in self.map(step, function, jobs[len(results) :], rows[len(results) :], progress_of_all):
-            results.append(result)
-            checkpoint.save(lambda: results, now=len(results) == len(jobs))
-        return results
 
     def worker_group(
         self,

@@ -9,18 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.datasets.parts import Part, first_parts, matrix_of, parts_of, weighted_labels_of
+from embedforest.datasets.stage_outputs import BASELINE, EMBEDDINGS, Featurised
 from embedforest.forests.engines import EMBEDDED, TABULAR
 from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
 from embedforest.model.terms import ForestTerm, SegmentForests
 from embedforest.model.terms.base import Batch
-from embedforest.runtime.run import Stage
 from embedforest.selection.blending import boosted_mixes, fit_blend, mean_mixes
 from embedforest.selection.leaf_layer import fit_leaf_layer
 from embedforest.selection.scoring import raw_scores, stack_bin_indices
-from embedforest.selection.trained import LINEAR, Assembler, Source, Trained, own_forests
-from embedforest.spec import Pipeline
-from embedforest.stages.network import BASELINE, EMBEDDINGS
+from embedforest.selection.trained import LINEAR, Assembler, Source, Trained
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 
@@ -53,16 +51,16 @@ def two_step_name(engine: str) -> str:
     return f"two_step_{engine}"
 
 
-def valid_sample(featurised: Stage, target: Target) -> list[Part]:
+def valid_sample(featurised: Featurised, target: Target) -> list[Part]:
     return first_parts(parts_of(featurised, "valid"), MAX_VALUES // target.n_outputs)
 
 
 class Candidates:
     """Holds a sample of the validation rows, of a size that doesn't depend on the log's."""
 
-    def __init__(self, pipeline: Pipeline, trained: Trained, servable: bool = True) -> None:
+    def __init__(self, trained: Trained, forest_rows: str, servable: bool = True) -> None:
         self.trained, self.parts = trained, Assembler(trained, servable)
-        self.blend_sets = pipeline.forest.rows == "held_out"  # the paper's model is the embedding trees alone
+        self.blend_sets = forest_rows == "held_out"  # the paper's model is the embedding trees alone
         self.target = self.parts.target
         self.rows = pa.concat_tables(part.read() for part in valid_sample(trained.featurised, self.target))
         self.labelled = weighted_labels_of(self.rows)
@@ -77,7 +75,7 @@ class Candidates:
         blend = fit_blend(self.target, scores, self.labelled, mean_mixes(1))
         slope = blend.weights.item()
         scaled = self.parts.baseline.scaled(slope, blend.bias)
-        curve = BASELINE if BASELINE in self.trained.network.manifest["curves"] else EMBEDDINGS
+        curve = BASELINE if BASELINE in self.trained.network.curves else EMBEDDINGS
         return Candidate(scaled, blend.of(scores), blend.losses, {BASELINE: slope}, curves=[curve])
 
     def _fitted(self, mixed: Sequence[list[Source]], curves: Sequence[str] = ()) -> list[Candidate[Model]]:
@@ -123,7 +121,7 @@ class Candidates:
     def three_step(self, engine: str, start: Candidate[Model]) -> dict[str, Candidate[Model]]:
         """The third step's models, if it ran. One that does no better than its start here is replaced by that start."""
         found, stage = {}, self.trained.refined.get(engine)
-        for kind, improved in stage.manifest["improved"].items() if stage else ():
+        for kind, improved in stage.improved.items() if stage else ():
             best = start
             if improved:
                 model = self.parts.refined(start.scorer, engine, kind)
@@ -146,7 +144,7 @@ class Candidates:
     def segment_mix(self, start: Candidate[Model], column: str) -> Candidate[Model]:
         """A segment of n rows weighs its own model by n / (n + k), with the k that does best on validation rows."""
         assert self.trained.segments is not None
-        own, zero = own_forests(self.trained.segments), np.zeros(self.target.n_outputs)
+        own, zero = self.trained.segments.forests(), np.zeros(self.target.n_outputs)
         model, stack = start.scorer, stack_bin_indices(start.scorer, self.rows)
         widened = {
             name: ForestTerm(Forest.combine([(forest, 1.0, 0)], model.n_stack_columns, zero))

@@ -62,7 +62,7 @@ def _blends(pipeline: Pipeline, candidates: Candidates, simple: Models, two_step
         blends[LEAF_LINEAR] = candidates.leaf_linear(two_step[_best(two_step)])
         blends[BLEND] = candidates.blend(two_step | simple)
     if (segments := candidates.trained.segments) and pipeline.data.segment:
-        blends[SEGMENT_MIX] = candidates.segment_mix(whole[segments.manifest["global"]], pipeline.data.segment)
+        blends[SEGMENT_MIX] = candidates.segment_mix(whole[segments.global_model], pipeline.data.segment)
     return blends
 
 

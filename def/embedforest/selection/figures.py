@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.datasets.parts import LABEL_COLUMNS, Part, first_parts, parts_of, weighted_labels_of
+from embedforest.datasets.stage_outputs import BASELINE, Featurised
 from embedforest.runtime.progress import Progress
-from embedforest.runtime.run import Run, Stage
+from embedforest.runtime.run import Run
 from embedforest.selection.scoring import AnyModel, first_rows, raw_scores
-from embedforest.stages.network import BASELINE
 from embedforest.tables.columns import decoded
 from embedforest.tasks import metrics
 from embedforest.tasks.calibration import calibration_bins
@@ -55,7 +55,7 @@ def _figures(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> dict[
 
 
 def figures_by_model(
-    run: Run, featurised: Stage, scorers: Mapping[str, AnyModel], progress: Progress
+    run: Run, featurised: Featurised, scorers: Mapping[str, AnyModel], progress: Progress
 ) -> tuple[dict[str, dict[str, Any]], int]:
     """Each model's test figures, and how many rows those other than the loss were computed on."""
     target, parts = scorers[BASELINE].target, parts_of(featurised, "test")
@@ -89,7 +89,7 @@ def figures_by_model(
     return entries, sides.num_rows
 
 
-def sample_losses(featurised: Stage, scorers: Sequence[AnyModel]) -> list[float]:
+def sample_losses(featurised: Featurised, scorers: Sequence[AnyModel]) -> list[float]:
     """Each scorer's loss on the first test rows."""
     target = scorers[0].target
     rows = first_rows(featurised, "test", min(CURVE_ROWS, CURVE_VALUES // target.n_outputs))

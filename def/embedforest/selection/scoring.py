@@ -6,19 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from embedforest.datasets.featurised import encoded_of
 from embedforest.datasets.parts import first_parts, parts_of
+from embedforest.datasets.stage_outputs import Featurised
 from embedforest.features.featuriser import Encoded
 from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
-from embedforest.runtime.run import Stage
-from embedforest.stages.featurise import encoded_of
 from embedforest.tables.columns import Column
 
 BLOCK_ROWS = 8_192
 AnyModel = Model | Baseline
 
 
-def first_rows(featurised: Stage, split: str, rows: int) -> pa.Table:
+def first_rows(featurised: Featurised, split: str, rows: int) -> pa.Table:
     """A random sample of whole groups, since every part is one."""
     return pa.concat_tables(part.read() for part in first_parts(parts_of(featurised, split), max(rows, 1)))
 

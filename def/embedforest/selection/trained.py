@@ -8,17 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from embedforest import storage
+from embedforest.datasets.stage_outputs import (
+    BASELINE,
+    EMBEDDINGS,
+    Embedded,
+    Featurised,
+    FittedFeatures,
+    Forests,
+    Networks,
+    Prepared,
+    Refined,
+    Segments,
+)
 from embedforest.features.embedding import Embedding
 from embedforest.forests.engines import EMBEDDED, TABULAR
 from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
 from embedforest.model.terms import ForestTerm, HeadTerm, LinearTerm, Term
-from embedforest.runtime.run import Stage
-from embedforest.stages.embed import scale_of
-from embedforest.stages.fit_features import featuriser_of, schema_of
-from embedforest.stages.forest import forests_of
-from embedforest.stages.network import BASELINE, EMBEDDINGS, network_of
-from embedforest.stages.prepare import target_of
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import forest_from_arrays
 
@@ -27,14 +33,14 @@ LINEAR = "linear"
 
 @dataclass(frozen=True)
 class Trained:
-    prepared: Stage
-    features: Stage
-    featurised: Stage
-    network: Stage
-    embedded: Stage
-    forests: dict[str, Stage]  # by engine
-    refined: dict[str, Stage] = field(default_factory=dict)  # by engine
-    segments: Stage | None = None
+    prepared: Prepared
+    features: FittedFeatures
+    featurised: Featurised
+    network: Networks
+    embedded: Embedded
+    forests: dict[str, Forests]  # by engine
+    refined: dict[str, Refined] = field(default_factory=dict)  # by engine
+    segments: Segments | None = None
     terms: dict[str, Term] = field(default_factory=dict)  # by name: terms that are each a whole model of the label
 
 
@@ -54,14 +60,14 @@ class Assembler:
 
     def __init__(self, trained: Trained, servable: bool = True) -> None:
         """Models that aren't `servable` score only featurised rows, and spare the memory of the counting tables."""
-        self.trained, self.target = trained, target_of(trained.prepared)
-        self.featuriser = featuriser_of(trained.features).for_serving() if servable else schema_of(trained.features)
-        self.embedding, self.scale = network_of(trained.network, EMBEDDINGS)[0], scale_of(trained.embedded)
-        self.forests = {engine: forests_of(stage) for engine, stage in trained.forests.items()}
+        self.trained, self.target = trained, trained.prepared.target
+        self.featuriser = trained.features.featuriser().for_serving() if servable else trained.features.schema()
+        self.embedding, self.scale = trained.network.layers(EMBEDDINGS)[0], trained.embedded.scale()
+        self.forests = {engine: stage.forests() for engine, stage in trained.forests.items()}
 
     @cached_property
     def baseline(self) -> Baseline:
-        return Baseline(self.target, self.featuriser, *network_of(self.trained.network, BASELINE))
+        return Baseline(self.target, self.featuriser, *self.trained.network.layers(BASELINE))
 
     def _trees(self, source: Source) -> tuple[Forest, float]:
         """The source's first trees, and the weight of the offset that they add to.
@@ -70,11 +76,11 @@ class Assembler:
         """
         forest = self.forests[source.engine][source.name]
         cut = forest.head(round(source.share * forest.n_trees / forest.n_outputs) * forest.n_outputs)
-        offset_weights = self.trained.forests[source.engine].manifest.get("offset_weights")
-        if offset_weights is None:
+        offset_weight = self.trained.forests[source.engine].sets[source.name].offset_weight
+        if offset_weight is None:
             return cut, 1.0
         value = cut.nodes.value * (forest.n_trees / max(cut.n_trees, 1))
-        return Forest(replace(cut.nodes, value=value)), offset_weights[source.name]
+        return Forest(replace(cut.nodes, value=value)), offset_weight
 
     def model(self, weights: Mapping[Source, float], bias: float = 0.0) -> Model:
         """The weighted sum of sources, with all trees in one forest. Without embedding trees it has no embeddings."""
@@ -109,11 +115,3 @@ def write_refined(folder: str, kind: str, model: Model) -> None:
     layer = model.embedding._asdict() if model.embedding else {}
     arrays = model.forest.to_arrays() | {f"embedding_{name}": array for name, array in layer.items()}
     storage.write_arrays(f"{folder}/{kind}.npz", arrays)
-
-
-def own_forests(segments: Stage) -> dict[str, tuple[int, Forest]]:
-    """For each segment that has trees of its own, its training rows and those trees."""
-    return {
-        each["name"]: (each["rows"], Forest.from_arrays(storage.read_arrays(segments.url(each["file"]))))
-        for each in segments.manifest["own"]
-    }

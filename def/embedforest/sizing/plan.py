@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from embedforest import storage
 from embedforest.datasets.key_counts import key_limit
 from embedforest.datasets.parts import MAX_STOPPING_ROWS
+from embedforest.datasets.shards import SAMPLE_ROWS
 from embedforest.errors import InputError
 from embedforest.features import linear
 from embedforest.features.folds import FOLDS, TIME_BUCKETS
@@ -21,7 +22,6 @@ from embedforest.runtime.limits import local_memory
 from embedforest.sizing.budget import GB, PROCESS_BYTES, Fit
 from embedforest.sizing.size_estimate import SizeEstimate, guessed_size_estimate
 from embedforest.spec import Pipeline
-from embedforest.stages.fit_features import SAMPLE_ROWS
 from embedforest.tables.sources import SourceFile, check_columns
 from embedforest.training.checks import check_pipeline, files_of
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from embedforest import spec
 from embedforest.datasets.key_counts import MAX_RATES
+from embedforest.datasets.shuffle import shard_rows_of
 from embedforest.datasets.splitting import MAX_SPLIT_ROWS
+from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
 from embedforest.features import overlap
 from embedforest.features.crosses import MAX_CROSSED_COLUMNS
 from embedforest.features.embedding import Embedding
@@ -16,12 +18,9 @@ from embedforest.features.featuriser import Featuriser
 from embedforest.features.quantising import MAX_BINS
 from embedforest.features.rows import Inputs
 from embedforest.forests.engines import EMBEDDED, TABULAR, tree_sets
-from embedforest.network.layout import plan_embedding
-from embedforest.runtime.run import Run, Stage
+from embedforest.network.layout import hidden_columns, plan_embedding, stack_bin_counts
+from embedforest.runtime.run import Run
 from embedforest.sizing.budget import ForestSize
-from embedforest.stages.embed import hidden_columns, stack_bin_counts
-from embedforest.stages.fit_features import schema_of
-from embedforest.stages.prepare import shard_rows_of
 from embedforest.tables.sources import SourceFile
 from embedforest.tasks.registry import TASKS
 
@@ -59,7 +58,7 @@ class SizeEstimate:
 
     @property
     def stack_bin_counts(self) -> np.ndarray:
-        hidden = hidden_columns(self.pipeline, self.schema.inputs)
+        hidden = hidden_columns(self.pipeline.network, self.schema.inputs)
         return stack_bin_counts(self.schema.bin_counts[hidden:], self.layout.n_columns)
 
     def forests(self, engine: str) -> Iterator[ForestSize]:
@@ -71,9 +70,9 @@ class SizeEstimate:
             )
 
 
-def known_size_estimate(pipeline: spec.Pipeline, prepared: Stage, features: Stage) -> SizeEstimate:
-    rows = {split: sum(sizes) for split, sizes in prepared.manifest["parts"].items()}
-    return SizeEstimate(pipeline, rows, schema_of(features), features.manifest["vocabulary_sizes"])
+def known_size_estimate(pipeline: spec.Pipeline, prepared: Prepared, features: FittedFeatures) -> SizeEstimate:
+    rows = {split: sum(sizes) for split, sizes in prepared.part_rows.items()}
+    return SizeEstimate(pipeline, rows, features.schema(), features.vocabulary_sizes)
 
 
 def guessed_size_estimate(

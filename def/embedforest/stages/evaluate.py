@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
+from embedforest.datasets.stage_outputs import BASELINE
 from embedforest.model.latency import measure_latency
 from embedforest.model.model import Model
 from embedforest.runtime.progress import Progress
@@ -16,7 +17,6 @@ from embedforest.selection.choice import Latency, choose
 from embedforest.selection.figures import figures_by_model, sample_losses
 from embedforest.selection.scoring import AnyModel
 from embedforest.selection.trained import Trained
-from embedforest.stages.network import BASELINE
 
 
 def _described(candidate: Candidate[AnyModel], figures: dict[str, Any], latency: Latency) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def evaluate(run: Run, trained: Trained, sample: pa.Table, progress: Progress) -
         with threadpool_limits(1):
             return measure_latency(candidate.scorer, sample)
 
-    candidates = Candidates(run.pipeline, trained)
+    candidates = Candidates(trained, run.pipeline.forest.rows)
     if (segment := run.pipeline.data.segment) and segment not in sample.column_names:
         segments = candidates.rows["segment"]
         sample = sample.append_column(segment, segments.take(np.arange(sample.num_rows) % len(segments)))

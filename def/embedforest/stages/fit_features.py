@@ -1,10 +1,9 @@
 """Stage 2: fit the featuriser on the training rows.
 
-Choices (combinations, priors, bin edges) are made on a sample, the first rows. Counts come from every shard.
+Choices (feature crosses, priors, bin edges) are made on a sample, the first rows. Counts come from every shard.
 """
 
-import dataclasses
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,11 @@ import pyarrow as pa
 from embedforest import spec, storage
 from embedforest.datasets.key_counts import Counter, count_keys, counter_of
 from embedforest.datasets.parts import BLOCK_ROWS, Part, first_parts, parts_of, total_rows
-from embedforest.datasets.shards import Shard, read_sample, read_shard, shard_of
+from embedforest.datasets.shards import SAMPLE_ROWS, Shard, read_sample, read_shard, shard_of
+from embedforest.datasets.stage_outputs import (
+    FittedFeatures,
+    Prepared,
+)
 from embedforest.features import counting, linear, overlap
 from embedforest.features.crosses import select_crosses
 from embedforest.features.featuriser import Featuriser
@@ -22,10 +25,10 @@ from embedforest.features.quantising import MAX_BINS, quantile_edges, quantise
 from embedforest.features.rows import Inputs
 from embedforest.features.text import tokenise
 from embedforest.runtime.progress import Progress, say
-from embedforest.runtime.run import Manifest, Run, Stage
-from embedforest.stages.prepare import inputs_of, target_of
+from embedforest.runtime.run import Run
+from embedforest.runtime.stage import RowCount, Stage, Workspace
 
-SAMPLE_ROWS, SEARCH_ROWS = 100_000, 60_000
+SEARCH_ROWS = 60_000
 MAX_LINEAR_ROWS = 20_000_000  # the linear score is one process's pass, so it reads at most so many rows in all
 
 
@@ -120,17 +123,19 @@ def _fit_linear(
     return replace(featuriser, linear_weights=models.weights)
 
 
-def fit_features(run: Run, prepared: Stage, crosses: list[list[int]] | None = None) -> Stage:
-    """`crosses` are the combinations to count, if they are not to be chosen."""
-    data = run.pipeline.data
+@dataclass(frozen=True)
+class FitFeatures(Stage[FittedFeatures]):
+    settings: spec.Features
+    data: spec.Data
+    prepared: Prepared
+    crosses: list[list[int]] | None  # the feature crosses to count, if they are not to be chosen
 
-    def work(folder: str, progress: Progress) -> Manifest:
-        inputs, target, parts = inputs_of(prepared), target_of(prepared), parts_of(prepared, "train")
-        first, valid = (
-            read_sample(parts, max(parts[0].rows, SAMPLE_ROWS)),
-            read_sample(parts_of(prepared, "valid"), SEARCH_ROWS),
-        )
-        folds, settings = _choose_folds(data, inputs, first, valid), run.pipeline.features
+    def work(self, workspace: Workspace) -> FittedFeatures:
+        prepared, crosses, folder, progress = self.prepared, self.crosses, workspace.folder, workspace.progress
+        inputs, target, parts = prepared.inputs, prepared.target, parts_of(prepared, "train")
+        first = read_sample(parts, max(parts[0].rows, SAMPLE_ROWS))
+        valid = read_sample(parts_of(prepared, "valid"), SEARCH_ROWS)
+        folds, settings = _choose_folds(self.data, inputs, first, valid), self.settings
         counter, sample = counter_of(prepared, folds), shard_of(inputs, folds, first.slice(0, SAMPLE_ROWS))
         del first, valid
         if not folds.visible()[:-1].any():
@@ -140,7 +145,7 @@ def fit_features(run: Run, prepared: Stage, crosses: list[list[int]] | None = No
         chosen = counting.crosses_of(crosses) if crosses else _choose_crosses(settings, counter, featuriser, sample)
         featuriser = replace(featuriser, crosses=chosen)
         progress("choose combinations", sample.rows.size, sample.rows.size)
-        featuriser, totals, vocabulary_sizes = count_keys(run, settings, counter, featuriser, parts, progress)
+        featuriser, totals, vocabulary_sizes = count_keys(workspace, settings, counter, featuriser, parts)
         base = target.base_score(folds.visible() @ totals).astype(np.float32)
         if not featuriser.term_kinds.any():
             base[:] = base[-1]
@@ -156,23 +161,18 @@ def fit_features(run: Run, prepared: Stage, crosses: list[list[int]] | None = No
         featuriser = replace(featuriser, label_edges=quantile_edges(np.concatenate(values)))
         storage.write_arrays(f"{folder}/featuriser.npz", featuriser.to_arrays())
         storage.write_arrays(f"{folder}/schema.npz", featuriser.schema().to_arrays())
-        raw_columns = inputs.fields + inputs.number_names
-        return {
-            "inputs": prepared.manifest["inputs"],
-            "folds": dataclasses.asdict(folds),
-            "vocabulary_sizes": vocabulary_sizes,
-            "counted": [
-                [raw_columns[raw_column] for raw_column in cross if raw_column >= 0] for cross in featuriser.crosses
-            ],
-        }
-
-    return run.stage("features", [prepared, run.pipeline.features.model_dump(), crosses], work)
-
-
-def featuriser_of(features: Stage) -> Featuriser:
-    return Featuriser(inputs_of(features), **features.arrays("featuriser"))
+        names, rows = inputs.fields + inputs.number_names, total_rows(parts)
+        used = {"choices": sample.rows.size, "counts": rows}
+        if featuriser.term_kinds.any():
+            used["linear_score"] = total_rows(first_parts(parts, MAX_LINEAR_ROWS))
+        return FittedFeatures(
+            rows_used={part: RowCount(count, rows) for part, count in used.items()},
+            inputs=inputs,
+            folds=folds,
+            vocabulary_sizes=vocabulary_sizes,
+            counted=[[names[column] for column in cross if column >= 0] for cross in featuriser.crosses],
+        )
 
 
-def schema_of(features: Stage) -> Featuriser:
-    """For stages that read rows already encoded: see `Featuriser.schema`."""
-    return Featuriser(inputs_of(features), **features.arrays("schema"))
+def fit_features(run: Run, prepared: Prepared, crosses: list[list[int]] | None = None) -> FittedFeatures:
+    return FitFeatures(run.pipeline.features, run.pipeline.data, prepared, crosses).run(run, "features")

@@ -1,17 +1,22 @@
-"""Stage 6: boost two sets of trees with one engine.
+"""Stage 6: grow two sets of trees with one engine.
 
-The `plain` trees read only the leak-free tabular columns, so they train on every training row, starting from the linear
-score. The `stack` trees read the whole stacking vector, so they train on rows that the embeddings never saw, starting
-from the head. The served forest is a blend of the two.
+The tabular trees read only the tabular columns, which never hold a row's own label, so they train on every training
+row, starting from the linear score. The embedding trees read the whole stacking vector, so they train on rows that the
+embeddings never saw, starting from the head. The served forest is a blend of the two.
 """
 
+from embedforest.datasets.stage_outputs import GrownTrees, Embedded, Featurised, FittedFeatures, Forests, Networks, Prepared
+from embedforest.runtime.stage import RowCount, Stage, Workspace
+from dataclasses import dataclass, field, replace
+from embedforest.sizing.budget import Fit
+from collections.abc import Collection
 import time
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedforest import spec, storage
+from embedforest import storage
 from embedforest.datasets.parts import (
     LABEL_COLUMNS,
     Part,
@@ -23,16 +28,15 @@ from embedforest.datasets.parts import (
     total_rows,
     weighted_labels_of,
 )
-from embedforest.forests.engines import EMBEDDED, TABULAR, fit_forest, needs_gpu, trainer_of, tree_sets
+from embedforest.forests.engines import TABULAR, fit_forest, trainer_of, tree_sets
 from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
+from embedforest.network.layout import hidden_columns, stack_bin_counts
 from embedforest.runtime.checkpoint import Checkpoint
-from embedforest.runtime.progress import Progress, say
-from embedforest.runtime.run import Manifest, Run, Stage, scratch
+from embedforest.runtime.progress import say
+from embedforest.runtime.run import Run
+from embedforest.runtime.stage import scratch
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.sizing.budget import ForestSize
-from embedforest.stages.embed import hidden_columns, scale_of, stack_bin_counts
-from embedforest.stages.fit_features import schema_of
-from embedforest.stages.prepare import inputs_of, target_of
 from embedforest.tasks.target import WeightedLabels
 from embedforest.trees import Forest
 
@@ -65,98 +69,100 @@ class _Trees(NamedTuple):
     offset: str
     first_column: int
     bin_counts: np.ndarray  # of all the columns, from 0
-    external: bool = False
 
 
-def _train(
-    pipeline: spec.Pipeline,
-    engine: str,
-    prepared: Stage,
-    features: Stage,
-    sets: dict[str, _Trees],
-    folder: str,
-    worker_group: WorkerGroup,
-) -> Manifest:
-    target, settings = target_of(prepared), pipeline.forest
+@dataclass(frozen=True)
+class GrowForests(Stage[Forests]):
+    engine: str
+    params: Any
+    rounds: int
+    patience: int
+    seed: int
+    hidden: int  # see `hidden_columns`
+    prepared: Prepared
+    features: FittedFeatures
+    featurised: Featurised
+    embedded: Embedded
+    rows: dict[str, int] = field(default_factory=dict)  # the sets of trees to grow, and the most rows for each
+    streamed: Collection[str] = field(default=(), compare=False)  # the sets whose rows stay on the workers' disks
+    workers: int = field(default=1, compare=False)
 
-    def grow(name: str, trees: _Trees) -> dict[str, Any]:
-        started, first = time.monotonic(), trees.first_column
-        train, valid = (rank_shard(parts, worker_group.rank, worker_group.size) for parts in (trees.train, trees.valid))
+    def trees(self, name: str) -> _Trees:
+        featurised, embedded, tabular = self.featurised, self.embedded, self.features.schema().bin_counts
+        if name == TABULAR:
+            return _Trees(parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, tabular)
+        bin_counts = stack_bin_counts(tabular, embedded.scale().shape[1])
+        return _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", self.hidden, bin_counts)
+
+    def _grow(self, folder: str, name: str, worker_group: WorkerGroup) -> tuple[list[float], float | None, float]:
+        started, trees, target = time.monotonic(), self.trees(name), self.prepared.target
+        first, rank, size = trees.first_column, worker_group.rank, worker_group.size
+        train, valid = (
+            _binned_rows(rank_shard(parts, rank, size), trees.offset, target.n_outputs, first)
+            for parts in (first_parts(trees.train, self.rows[name]), trees.valid)
+        )
         job = ForestJob(
-            name=f"{engine}_{name}",
-            engine=engine,
+            name=f"{self.engine}_{name}",
+            engine=self.engine,
             target=target,
-            train=_binned_rows(train, trees.offset, target.n_outputs, first),
-            valid=_binned_rows(valid, trees.offset, target.n_outputs, first),
+            train=train,
+            valid=valid,
             bin_counts=trees.bin_counts[first:],
-            params=settings.params_of(engine),
-            rounds=settings.rounds_of(engine),
-            patience=settings.patience,
-            seed=pipeline.seed,
-            has_fields=bool(inputs_of(prepared).fields),
-            one_hots=[group - first for group in schema_of(features).one_hot_groups],
-            external=trees.external,
+            params=self.params,
+            rounds=self.rounds,
+            patience=self.patience,
+            seed=self.seed,
+            has_fields=bool(self.prepared.inputs.fields),
+            one_hots=[group - first for group in self.features.schema().one_hot_groups],
+            external=name in self.streamed,
             checkpoint=scratch(folder, f"{name}.npz"),
         )
         forest, curve, offset_weight = fit_forest(job, worker_group)
-        results = {"curves": curve} | ({} if offset_weight is None else {"offset_weights": offset_weight})
-        if worker_group.rank == 0:
+        if rank == 0:
             placed = Forest.combine([(forest, 1.0, first)], len(trees.bin_counts), np.zeros(target.n_outputs))
             storage.write_arrays(f"{folder}/{name}.npz", placed.to_arrays())
-        return results | {"rows": total_rows(trees.train), "growing_seconds": time.monotonic() - started}
+        return curve, offset_weight, time.monotonic() - started
 
-    grown = {
-        name: Checkpoint[Any](scratch(folder, name), worker_group).once(partial(grow, name, trees))
-        for name, trees in sets.items()
-    }
-    return {key: {name: grown[name][key] for name in sets} for key in next(iter(grown.values()))}
+    def _grow_all(self, folder: str, worker_group: WorkerGroup) -> dict[str, GrownTrees]:
+        grown = {}
+        for name in self.rows:
+            checkpoint = Checkpoint[Any](scratch(folder, name), worker_group)
+            grown[name] = GrownTrees(*checkpoint.once(partial(self._grow, folder, name, worker_group)))
+        return grown
+
+    def work(self, workspace: Workspace) -> Forests:
+        trainer, workers = trainer_of(self.engine), self.workers
+        gpu = trainer.needs_gpu(self.params)
+        if workers > 1 and trainer.listens_everywhere and not gpu and not workspace.on_cluster:
+            say(f"{self.engine}: on one machine, its workers run as the threads of one process, which opens no port.")
+            workers = 1
+        sets = workspace.worker_group(partial(self._grow_all, workspace.folder), workers, gpu=gpu)
+        parts = {name: self.trees(name).train for name in self.rows}
+        used = {k: RowCount(total_rows(first_parts(parts[k], self.rows[k])), total_rows(parts[k])) for k in parts}
+        return Forests(rows_used=used, sets=sets)
 
 
-def _within_memory(run: Run, engine: str, n_outputs: int, name: str, trees: _Trees) -> _Trees:
+def _within_memory(run: Run, stage: GrowForests, name: str) -> Fit:
     """Parts are random samples of whole groups, so the first rows are one too."""
-    settings, rows, bin_counts = run.pipeline.forest, total_rows(trees.train), trees.bin_counts[trees.first_column :]
-    largest = max((part.rows for part in trees.train), default=0)
+    settings, engine, trees = run.pipeline.forest, stage.engine, stage.trees(name)
+    rows, bin_counts = total_rows(trees.train), trees.bin_counts[trees.first_column :]
+    largest, n_outputs = max((part.rows for part in trees.train), default=0), stage.prepared.target.n_outputs
     size = ForestSize(settings, engine, rows, total_rows(trees.valid), largest, bin_counts, n_outputs)
     fit = size.fit(run.executor.memory_each(settings.workers))
+    which = f"{engine}: the {'tabular' if name == TABULAR else 'embedding'} trees"
     if fit.rows < rows:
-        say(f"{engine}: the {name} trees train on a sample of {fit.rows:,} of {rows:,} rows, to fit forest.memory_gb.")
+        say(f"{which} train on a sample of {fit.rows:,} of {rows:,} rows, to fit forest.memory_gb.")
     if fit.external:
-        say(f"{engine}: the {name} trees' rows don't fit in memory, so they stream from the workers' disks.")
-    return trees._replace(train=first_parts(trees.train, fit.rows), external=fit.external)
+        say(f"{which}' rows don't fit in memory, so they stream from the workers' disks.")
+    return fit
 
 
-def train_forest(run: Run, engine: str, prepared: Stage, features: Stage, featurised: Stage, embedded: Stage) -> Stage:
-    pipeline, settings, tabular = run.pipeline, run.pipeline.forest, schema_of(features).bin_counts
-    names = tree_sets(settings, engine, len(tabular))
-    bin_counts, n_outputs = stack_bin_counts(tabular, scale_of(embedded).shape[1]), target_of(prepared).n_outputs
-    hidden = hidden_columns(pipeline, inputs_of(features))
-    both = {
-        TABULAR: _Trees(parts_of(featurised, "fit", "held_out"), stopping_parts(featurised), "linear", 0, tabular),
-        EMBEDDED: _Trees(parts_of(embedded, "train"), stopping_parts(embedded), "offset", hidden, bin_counts),
-    }
-    sets = {name: _within_memory(run, engine, n_outputs, name, both[name]) for name in names}
-
-    def work(folder: str, progress: Progress) -> Manifest:
-        train = partial(_train, pipeline, engine, prepared, features, sets, folder)
-        workers, gpu = settings.workers, needs_gpu(settings, engine)
-        if workers > 1 and trainer_of(engine).listens_everywhere and not gpu and not run.executor.on_cluster:
-            say(f"{engine}: on one machine, its workers run as the threads of one process, which opens no port.")
-            workers = 1
-        available = {name: total_rows(both[name].train) for name in names}
-        return run.worker_group(train, workers, progress, gpu=gpu) | {"available_rows": available}
-
-    keyed = settings.model_dump(include={"patience", engine}) | {"rounds": settings.rounds_of(engine)}
-    return run.stage(engine, [embedded, keyed, {name: total_rows(sets[name].train) for name in names}], work)
-
-
-def rows_used(stage: Stage) -> dict[str, dict[str, int]]:
-    """For each set of trees, the rows that it trained on, and those it would have with memory enough."""
-    used, available = stage.manifest["rows"], stage.manifest["available_rows"]
-    return {name: {"used": used[name], "available": available[name]} for name in used}
-
-
-def forests_of(stage: Stage) -> dict[str, Forest]:
-    """There are no tabular trees when there are no tabular columns."""
-    return {
-        name: Forest.from_arrays(storage.read_arrays(stage.url(f"{name}.npz"))) for name in stage.manifest["curves"]
-    }
+def train_forest(
+    run: Run, engine: str, prepared: Prepared, features: FittedFeatures, featurised: Featurised, embedded: Embedded
+) -> Forests:
+    settings, hidden = run.pipeline.forest, hidden_columns(run.pipeline.network, features.inputs)
+    own = settings.params_of(engine), settings.rounds_of(engine), settings.patience
+    stage = GrowForests(engine, *own, run.pipeline.seed, hidden, prepared, features, featurised, embedded)
+    fits = {name: _within_memory(run, stage, name) for name in tree_sets(settings, engine, features.schema().n_columns)}
+    rows, streamed = {name: fit.rows for name, fit in fits.items()}, [name for name in fits if fits[name].external]
+    return replace(stage, rows=rows, streamed=streamed, workers=settings.workers).run(run, engine)

@@ -4,6 +4,7 @@ They stop early on a fifth of those rows, which leaves the validation rows to we
 """
 
 from collections import Counter
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,11 +23,15 @@ from embedforest.datasets.parts import (
     total_rows,
     weighted_labels_of,
 )
+from embedforest.datasets.stage_outputs import (
+    Segments,
+)
 from embedforest.features.folds import uniform
-from embedforest.forests.boosting import BinnedPart, BinnedRows, ForestJob, fit_forest
+from embedforest.forests.engines import boosting_engine, fit_forest
+from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.model.model import Model
-from embedforest.runtime.progress import Progress
-from embedforest.runtime.run import Manifest, Run, Stage, scratch
+from embedforest.runtime.run import Run
+from embedforest.runtime.stage import RowCount, Stage, Workspace, scratch
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.selection.candidates import Candidate, Candidates, two_step_name
 from embedforest.selection.scoring import raw_scores
@@ -79,7 +84,7 @@ def _boost(settings: dict[str, Any], target: Target, urls: list[str], folder: st
     if stopping.all() or not stopping.any():
         return None
     train, valid = _binned_rows(table.filter(~stopping)), _binned_rows(table.filter(stopping))
-    forest, _ = fit_forest(
+    forest, *_ = fit_forest(
         ForestJob(name="segment", target=target, train=train, valid=valid, **settings), WorkerGroup()
     )
     if not forest.n_trees:
@@ -88,41 +93,50 @@ def _boost(settings: dict[str, Any], target: Target, urls: list[str], folder: st
     return f"own-{number:03}.npz"
 
 
-def train_segments(run: Run, trained: Trained) -> Stage | None:
+@dataclass(frozen=True)
+class BoostSegments(Stage[Segments]):
     """The global model is the two-step or hardened three-step one that is best on validation rows."""
-    pipeline, forest = run.pipeline, run.pipeline.forest
-    if not (pipeline.data.segment and pipeline.blends.enabled and pipeline.blends.segments):
-        return None
 
-    def work(folder: str, progress: Progress) -> Manifest:
-        candidates, models = Candidates(pipeline, trained, servable=False), dict[str, Candidate[Model]]()
+    count: int
+    engine: str
+    forest_rows: str
+    seed: int
+    trained: Trained
+
+    def work(self, workspace: Workspace) -> Segments:
+        trained, folder = self.trained, workspace.folder
+        candidates, models = Candidates(trained, self.forest_rows, servable=False), dict[str, Candidate[Model]]()
         for engine in trained.forests:
             (start,) = candidates.two_step(engine)
             models |= {two_step_name(engine): start} | candidates.three_step(engine, start)
         hard = [name for name, each in models.items() if isinstance(each.scorer.forest, Forest)]
         best = min(hard, key=lambda name: models[name].valid_loss)
         model, everything = models[best].scorer, parts_of(trained.featurised, "fit", "held_out")
-        sizes, parts = _largest(everything, pipeline.blends.segments), first_parts(everything, READ_ROWS)
+        sizes, parts = _largest(everything, self.count), first_parts(everything, READ_ROWS)
         if not sizes or not model.featuriser.n_columns:
-            return {"global": best, "own": []}
+            return Segments(rows_used={}, global_model=best, own={})
         read = total_rows(parts) / total_rows(everything)
         pick = partial(_pick_rows, model, {name: MAX_ROWS / (rows * read) for name, rows in sizes.items()}, folder)
-        urls = run.map("pick segments' rows", pick, list(enumerate(parts)), [part.rows for part in parts], progress)
+        urls = workspace.map("pick segments' rows", pick, list(enumerate(parts)), [part.rows for part in parts])
         settings = {
-            "engine": next((engine for engine in forest.engine if engine != "random"), "lightgbm"),
+            "engine": self.engine,
             "bin_counts": model.featuriser.bin_counts,
             "params": {},
             "rounds": ROUNDS,
             "patience": PATIENCE,
-            "seed": pipeline.seed,
+            "seed": self.seed,
             "has_fields": bool(model.featuriser.inputs.fields),
         }
         boost = partial(_boost, settings, model.target, list(filter(None, urls)), folder)
-        files = run.map("boost segments", boost, range(len(sizes)), list(sizes.values()), progress)
-        own = zip(sizes, files, strict=True)
-        return {
-            "global": best,
-            "own": [{"name": name, "rows": sizes[name], "file": file} for name, file in own if file],
-        }
+        files = workspace.map("boost segments", boost, range(len(sizes)), list(sizes.values()))
+        own = {name: (sizes[name], file) for name, file in zip(sizes, files, strict=True) if file}
+        searched = RowCount(total_rows(parts), total_rows(everything))
+        return Segments(rows_used={"searched": searched}, global_model=best, own=own)
 
-    return run.stage("segments", [*trained.forests.values(), *trained.refined.values(), pipeline.blends.segments], work)
+
+def train_segments(run: Run, trained: Trained) -> Segments | None:
+    pipeline, forest, count = run.pipeline, run.pipeline.forest, run.pipeline.blends.segments
+    if not (pipeline.data.segment and pipeline.blends.enabled and count):
+        return None
+    stage = BoostSegments(count, boosting_engine(forest), forest.rows, pipeline.seed, replace(trained, terms={}))
+    return stage.run(run, "segments")

@@ -1,29 +1,21 @@
 """Which data and which code made a model."""
 
-import hashlib
 import json
 import os
 import platform
 from collections.abc import Mapping, Sequence
-from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-from embedforest import __version__
+from embedforest.fingerprints import PACKAGE, code_version, digest
 from embedforest.redaction import redacted
 from embedforest.reporting.tables import Row
 from embedforest.tables.sources import SourceFile
 from embedforest.tracking.registry import quiet_mlflow
 
-PACKAGE = Path(__file__).parent.parent
 LIBRARIES = ("lightgbm", "numba", "numpy", "pyarrow", "ray", "torch", "xgboost")
 COMMIT_VARIABLE = "EMBEDFOREST_COMMIT"  # for a copy of the package that has left its checkout
 Files = Mapping[str, Sequence[SourceFile]]  # by split
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def files_digest(files: Sequence[SourceFile]) -> str:
@@ -62,13 +54,6 @@ def commit() -> str | None:
     from mlflow.utils.git_utils import get_git_commit
 
     return get_git_commit(str(PACKAGE))
-
-
-@cache
-def code_version() -> str:
-    """The digest covers every source file, so it also tells uncommitted edits apart."""
-    sources = {path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
-    return f"{__version__}+{digest(sources)[:8]}"
 
 
 def code_tags() -> dict[str, str]:

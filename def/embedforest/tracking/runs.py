@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from embedforest.fingerprints import PACKAGE
 from embedforest.model.model import Model
 from embedforest.model.saved import save_model
 from embedforest.redaction import redacted
 from embedforest.reporting.tables import Row
-from embedforest.tracking.lineage import PACKAGE
 from embedforest.tracking.registry import MODEL_ARTIFACT, asking_mlflow, quiet_mlflow
 
 SCORING_PACKAGES = ("fsspec", "numba", "numpy", "pyarrow")

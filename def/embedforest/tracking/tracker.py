@@ -12,6 +12,7 @@ import yaml
 
 from embedforest import storage
 from embedforest.errors import InputError
+from embedforest.fingerprints import digest
 from embedforest.redaction import redacted
 from embedforest.runtime.progress import say
 from embedforest.spec import Pipeline
@@ -32,8 +33,8 @@ class Tracker:
         self.out, self.experiment_id, self.run_id = out, "", ""
         self.settings = pipeline.model_dump(mode="json")
         host = socket.gethostname() if storage.is_local(out) else ""
-        job = lineage.digest([(host, out), self.settings, [lineage.files_digest(found) for found in files.values()]])
-        self.tags = {JOB_TAG: job, FOLDER_TAG: lineage.digest([host, storage.canonical(out)]), "out": redacted(out)}
+        job = digest([(host, out), self.settings, [lineage.files_digest(found) for found in files.values()]])
+        self.tags = {JOB_TAG: job, FOLDER_TAG: digest([host, storage.canonical(out)]), "out": redacted(out)}
         if callers := self.mlflow.active_run():
             self.tags[PARENT_TAG] = callers.info.run_id
         self._started, self._described, self._sent = now_ms(), False, 0

@@ -3,39 +3,46 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from embedforest import storage
 from embedforest.commands.inspect import save_inspected
+from embedforest.datasets.stage_outputs import (
+    Featurised,
+    FittedFeatures,
+    Networks,
+    Prepared,
+)
 from embedforest.errors import RunError
 from embedforest.features.rows import Inputs
 from embedforest.forests.engines import needs_gpu
 from embedforest.model.model import Model
+from embedforest.outputs import check_run_folder
 from embedforest.reporting.tables import print_report
 from embedforest.runtime.executor import open_executor
 from embedforest.runtime.lock import locked
 from embedforest.runtime.progress import say
-from embedforest.runtime.run import Run, Stage, forget_arrays
+from embedforest.runtime.run import Run, read_arrays_once
+from embedforest.selection.trained import Trained
 from embedforest.sizing.size_estimate import guessed_size_estimate, known_size_estimate, require_room
 from embedforest.spec import Pipeline, load_pipeline
 from embedforest.stages.embed import embed
-from embedforest.stages.evaluate import Trained, evaluate
+from embedforest.stages.evaluate import evaluate
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
-from embedforest.stages.forest import rows_used, train_forest
+from embedforest.stages.forest import train_forest
 from embedforest.stages.network import train_network
-from embedforest.stages.prepare import inputs_of, prepare, target_of
+from embedforest.stages.prepare import prepare
 from embedforest.stages.refine import refine_forests
 from embedforest.stages.segments import train_segments
 from embedforest.tables.sources import first_rows
-from embedforest.tasks.registry import TASKS
 from embedforest.tracking.results import log_training
 from embedforest.tracking.tracker import tracked
 from embedforest.training.checks import Files, check_pipeline
-from embedforest.training.outputs import check_run_folder
 
+FirstStages = tuple[FittedFeatures, Featurised, Networks]
 LATENCY_ROWS = 2_048
 RESUME = "Finished work is kept: run the same command again to resume."
 
@@ -77,59 +84,58 @@ def open_run(pipeline: Pipeline, out: str) -> Iterator[Run]:
             raise
         raise RunError(f"The run in {out} stopped: {str(error).rstrip('.')}. {RESUME}") from None
     finally:
-        forget_arrays()
+        read_arrays_once.cache_clear()
 
 
 def conclude(run: Run, trained: Trained, files: Files) -> tuple[Model, dict[str, Any]]:
     """Choose the served model, and save it and its report in the run's folder."""
-    sample = first_rows(files["train"], inputs_of(trained.prepared).columns, LATENCY_ROWS)
+    sample = first_rows(files["train"], trained.prepared.inputs.columns, LATENCY_ROWS)
     model, results = run.step("evaluate", partial(evaluate, run, trained, sample))
-    report = _report(run, trained, model.classes, results)
+    report = _report(run, trained, results)
     model = run.step("save", lambda _: save_inspected(run.out, model, trained.prepared, report, sample))
     storage.write_json(f"{run.out}/report.json", report)
     print_report(report)
     return model, report
 
 
-def _report(run: Run, trained: Trained, classes: list[str], results: dict[str, Any]) -> dict[str, Any]:
-    checked = run.pipeline
+def _report(run: Run, trained: Trained, results: dict[str, Any]) -> dict[str, Any]:
+    prepared, curves = trained.prepared, dict(trained.network.curves)
+    for engine, forests in trained.forests.items():
+        curves |= {f"{engine}_{name}": trees.curve for name, trees in forests.sets.items()}
     return {
-        "name": checked.name,
-        "task": checked.task,
-        "classes": classes,
-        "loss": TASKS[checked.task].loss_name,
-        **{key: trained.prepared.manifest[key] for key in ("rows", "rows_without_label", "test_digests")},
-        "repeated_rows": trained.prepared.manifest["repeated_rows"],
-        "forest_rows": {engine: rows_used(stage) for engine, stage in trained.forests.items()},
+        "name": run.pipeline.name,
+        "task": prepared.target.task,
+        "classes": prepared.target.classes,
+        "loss": prepared.target.loss_name,
+        "rows": prepared.rows,
+        "rows_without_label": prepared.rows_without_label,
+        "test_digests": prepared.test_digests,
+        "repeated_rows": prepared.repeated_rows,
+        "forest_rows": {engine: run.rows_used[engine] for engine in trained.forests},
+        "rows_used": dict(run.rows_used),
         **results,
-        "features": {**trained.prepared.manifest["inputs"], "counted": trained.features.manifest["counted"]},
+        "features": {**asdict(prepared.inputs), "counted": trained.features.counted},
         "seconds": dict(run.seconds),
         "peak_bytes": dict(run.peak_bytes),
-        "curves": trained.network.manifest["curves"]
-        | {
-            f"{e}_{name}": curve
-            for e, stage in trained.forests.items()
-            for name, curve in stage.manifest["curves"].items()
-        }
-        | {f"refine_{engine}": stage.manifest["curve"] for engine, stage in trained.refined.items()},
+        "curves": curves | {f"refine_{engine}": refined.curve for engine, refined in trained.refined.items()},
     }
 
 
-def begin(run: Run, inputs: Inputs, files: Files) -> Stage:
+def begin(run: Run, inputs: Inputs, files: Files) -> Prepared:
     """The prepared rows."""
     require_room(run, guessed_size_estimate(run.pipeline, inputs, files, most=False))
     prepared = prepare(run, inputs, files)
-    say("Rows: " + ", ".join(f"{count:,} {split}" for split, count in prepared.manifest["rows"].items()))
-    if unlabelled := prepared.manifest["rows_without_label"]:
+    say("Rows: " + ", ".join(f"{count:,} {split}" for split, count in prepared.rows.items()))
+    if unlabelled := prepared.rows_without_label:
         say(f"Left out {unlabelled:,} rows without a label.")
-    if repeated := prepared.manifest["repeated_rows"]:
+    if repeated := prepared.repeated_rows:
         say(f"{repeated:,} rows are copies of other rows. Copies stay in one split and one fold.")
-    if target_of(prepared).has_positive_class and not run.pipeline.data.impressions:
-        say(f"Predictions are the probability that {run.pipeline.data.label} is {target_of(prepared).classes[1]}.")
+    if prepared.target.has_positive_class and not run.pipeline.data.impressions:
+        say(f"Predictions are the probability that {run.pipeline.data.label} is {prepared.target.classes[1]}.")
     return prepared
 
 
-def up_to_network(run: Run, prepared: Stage) -> tuple[Stage, Stage, Stage]:
+def up_to_network(run: Run, prepared: Prepared) -> FirstStages:
     features = fit_features(run, prepared)
     require_room(run, known_size_estimate(run.pipeline, prepared, features))
     featurised = featurise(run, prepared, features)
@@ -137,12 +143,12 @@ def up_to_network(run: Run, prepared: Stage) -> tuple[Stage, Stage, Stage]:
 
 
 def train_stages(
-    run: Run, prepared: Stage, first_stages: Callable[[Run, Stage], tuple[Stage, Stage, Stage]] = up_to_network
+    run: Run, prepared: Prepared, first_stages: Callable[[Run, Prepared], FirstStages] = up_to_network
 ) -> Trained:
     features, featurised, network = first_stages(run, prepared)
     embedded = embed(run, features, featurised, network)
     engines = dict.fromkeys(run.pipeline.forest.engine)
-    forests: dict[str, Any] = {e: train_forest(run, e, prepared, features, featurised, embedded) for e in engines}
+    forests = {e: train_forest(run, e, prepared, features, featurised, embedded) for e in engines}
     trained = Trained(prepared, features, featurised, network, embedded, forests)
     trained = replace(trained, refined=refine_forests(run, trained))
     return replace(trained, segments=train_segments(run, trained))
