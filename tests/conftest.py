@@ -37,7 +37,7 @@ def tracking_uri(tmp_path_factory):
 def untracked(monkeypatch):
     """For tests that train many small models and don't look at MLflow."""
     monkeypatch.setattr("embedforest.training.pipeline.log_training", lambda *_: {})
-    monkeypatch.setattr("embedforest.commands.inspect.render_page", lambda *_: "")
+    monkeypatch.setattr("embedforest.training.saving.render_page", lambda *_: "")
     monkeypatch.setattr("embedforest.tracking.tracker.Tracker._send", lambda *_: None)
 
 

@@ -1,7 +1,6 @@
 """Take each of Sift's lessons away from the random engine's defaults. See docs/random-forests.md."""
 
 import argparse
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +11,12 @@ from scipy.special import logit
 
 import embedforest
 from embedforest.datasets.parts import matrix_of, parts_of, weighted_labels_of
+from embedforest.datasets.stage_outputs import Embedded, Featurised, FittedFeatures, Forests, Networks, Prepared
 from embedforest.forests.engines import EMBEDDED
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.engine import TREES, grow_trees
 from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
+from embedforest.runtime.stage import Output
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.selection.scoring import stack_bin_indices
 from embedforest.selection.trained import Assembler, Source, Trained
@@ -46,9 +47,13 @@ VARIANTS = {
 }
 
 
-def stage_of(run: Path, name: str) -> Stage:
+OUTPUTS = {"prepare": Prepared, "features": FittedFeatures, "featurise": Featurised, "network": Networks}
+OUTPUTS |= {"embed": Embedded, "random": Forests}
+
+
+def stage_of(run: Path, name: str) -> Output:
     manifest = max(run.glob(f"work/{name}-*/manifest.json"), key=lambda path: path.stat().st_mtime)
-    return Stage(str(manifest.parent), json.loads(manifest.read_text()))
+    return OUTPUTS[name].read(str(manifest.parent))
 
 
 def rows_of(run: Path, split: str, stacked: bool) -> BinnedRows:

@@ -18,7 +18,7 @@ from embedforest.features.quantising import quantile_edges, quantise
 from embedforest.forests.random.calibration import calibrate
 from embedforest.forests.random.engine import fit_random_forest
 from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
-from embedforest.runtime.executor import open_executor
+from embedforest.runtime.run import open_executor
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.spec import RandomForest
 from embedforest.tasks.binary import Binary

@@ -105,8 +105,8 @@ def techniques(folder, rows):
             embedded = embed(run, features, featurised, train_network(run, prepared, features, featurised))
             for name, params in TECHNIQUES.items():
                 run.pipeline = load_pipeline(settings, [*given, f"forest.lightgbm={params}"])
-                grown = train_forest(run, "lightgbm", prepared, features, featurised, embedded).manifest
-                curve, seconds = grown["curves"][TABULAR], grown["growing_seconds"][TABULAR]
+                grown = train_forest(run, "lightgbm", prepared, features, featurised, embedded).sets[TABULAR]
+                curve, seconds = grown.curve, grown.seconds
                 results.append({"": name, "seconds": seconds, "rounds": len(curve) - 1, "validation loss": min(curve)})
         print_table(results, f"{rows:,} rows with 24 more categories of 10 values, which are 240 one-hot columns")
 

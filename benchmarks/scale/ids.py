@@ -35,7 +35,7 @@ def main():
             features = {"category": [*COLUMNS, "recurring"], "combinations": 0, "linear_score": False}
             pipeline, found, inputs = check_pipeline(load_pipeline({"data": data, "features": features}))
             with open_run(pipeline, f"{S3}/ids-{files}") as run:
-                featuriser = featuriser_of(fit_features(run, prepare(run, inputs, found)))
+                featuriser = fit_features(run, prepare(run, inputs, found)).featuriser()
             asked = pa.table({name: np.arange(RECURRING) for name in inputs.columns})
             entries = featuriser.parts(inputs.pack(asked)).entries[:, len(COLUMNS)]
             row = {"distinct IDs": f"{files * FILE_ROWS * len(COLUMNS):,}", "seconds": run.seconds["features"]}

@@ -21,8 +21,8 @@ from benchmarks.scale.common import (
     stored_bytes,
 )
 from embedforest import storage
+from embedforest.commands.plan import plan_pipeline
 from embedforest.reporting.tables import print_table
-from embedforest.sizing.plan import plan_pipeline
 from embedforest.spec import load_pipeline
 
 PLAN_TOLERANCE = 0.25

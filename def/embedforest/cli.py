@@ -85,7 +85,7 @@ def plan(
     memory_gb: Annotated[float | None, Option(min=0.1, help="Each worker's memory; by default this machine's.")] = None,
 ) -> None:
     """Estimate each stage's storage, memory and workers from the input's metadata."""
-    from embedforest.sizing.plan import plan_pipeline, print_plan
+    from embedforest.commands.plan import plan_pipeline, print_plan
     from embedforest.spec import load_pipeline
 
     print_plan(plan_pipeline(load_pipeline(pipeline, overrides or ()), memory_gb))

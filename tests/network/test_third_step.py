@@ -84,7 +84,13 @@ def test_it_is_served_within_the_budget_and_never_ends_worse(fit, monkeypatch):
 
 
 def trained_in(folder):
-    outputs = {"prepare": Prepared, "features": FittedFeatures, "featurise": Featurised, "network": Networks, "embed": Embedded}
+    outputs = {
+        "prepare": Prepared,
+        "features": FittedFeatures,
+        "featurise": Featurised,
+        "network": Networks,
+        "embed": Embedded,
+    }
     stages = [stage_in(folder / "out", name, output) for name, output in outputs.items()]
     return Trained(*stages, {"xgboost": stage_in(folder / "out", "xgboost", Forests)})
 

@@ -35,7 +35,7 @@ def _registry(tmp_path, monkeypatch):
     monkeypatch.setattr(quiet_mlflow().tracking._tracking_service.utils, "_tracking_uri", None)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ticks, "log_results", lambda tracker, _: {"run_id": tracker.run_id})
-    monkeypatch.setattr("embedforest.commands.inspect.render_page", lambda *_: "")
+    monkeypatch.setattr("embedforest.training.saving.render_page", lambda *_: "")
 
 
 def retrain(day, *overrides, accept=()):

@@ -189,7 +189,7 @@ def test_a_network_scores_alike_after_its_ids_and_inputs_are_renumbered(tmp_path
         layout, featuriser = layout_of(settings, fitted, featurise(run, prepared, fitted)), fitted.featuriser()
         sides.append((run, prepared, featuriser.for_serving(), layout, names_of(prepared, featuriser, layout)))
     (run, prepared, before, _, old_names), (_, _, after, layout, new_names) = sides
-    layer, deep = network_of(up_to_network(run, prepared)[2], EMBEDDINGS)
+    layer, deep = up_to_network(run, prepared)[2].layers(EMBEDDINGS)
     moved = transplant(layer, deep, old_names, layout, new_names, numbers != "embedded")
     network = DeepCrossing(settings, layout, after)
     restore(network, *moved)

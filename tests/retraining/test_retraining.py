@@ -40,7 +40,7 @@ def pipeline(tmp_path, monkeypatch):
     elsewhere.
     """
     monkeypatch.setattr(ticks, "log_results", lambda tracker, _: {"run_id": tracker.run_id})
-    monkeypatch.setattr("embedforest.commands.inspect.render_page", lambda *_: "")
+    monkeypatch.setattr("embedforest.training.saving.render_page", lambda *_: "")
 
     def write(data, **settings):
         file = tmp_path / "pipeline.yaml"

@@ -21,6 +21,7 @@ from s3fs.errors import translate_boto_error
 import embedforest
 from embedforest import InputError, RunError, fingerprints, spec, storage
 from embedforest.commands.clean import clean
+from embedforest.commands.plan import plan_pipeline
 from embedforest.datasets import shuffle
 from embedforest.datasets.key_counts import most_frequent
 from embedforest.forests.engines import fit_forest
@@ -29,7 +30,6 @@ from embedforest.runtime import run as runs
 from embedforest.runtime.stage import Output, RowCount, Stage, Workspace, scratch
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.sizing.budget import GB, ForestSize
-from embedforest.sizing.plan import plan_pipeline
 from embedforest.training.pipeline import open_run
 from tests.conftest import command
 from tests.runtime.test_distributed import ENGINES, forest_job, sample
@@ -233,7 +233,7 @@ def test_work_is_sized_by_a_containers_limits(tmp_path, monkeypatch, membership,
     for name, text in (files | {"own": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    with executor.open_executor(1) as alone:
+    with runs.open_executor(1) as alone:
         assert (alone.parallel_jobs, alone.memory_each(2)) == (3, 0.5 * GB)
         assert alone.worker_group(lambda worker_group: worker_group.threads, 1, print) == 3
 
@@ -331,7 +331,7 @@ def test_a_run_samples_to_its_budget_sees_changed_input_and_cleans_up(tmp_path, 
         sampled["used"] == storage.read_json(str(manifest))["rows_used"]["plain"]["used"] < 4_500 < sampled["available"]
     )
     with monkeypatch.context() as patch:  # the budget is under test, so the workers share this process
-        patch.setattr(runs, "open_executor", lambda *_: nullcontext(executor.Executor()))
+        patch.setattr("embedforest.training.pipeline.open_executor", lambda *_: nullcontext(executor.Executor()))
         train(False, "forest.memory_gb=0.0003", "forest.workers=8")
     whole = storage.read_json(str(tmp_path / "out/report.json"))["forest_rows"]["lightgbm"]["plain"]
     assert whole["used"] == whole["available"] == sampled["available"]

@@ -122,7 +122,7 @@ def service(model, tracking_uri):
     """A server that follows an alias. Yields a function that asks it, and one that moves the alias."""
     with mlflow_run("serving") as mlflow:
         for each in (model, shifted(model, 1.0), renamed(model, "price", "cost")):
-            mlflow.register_model(log_model(mlflow, each), "followed")
+            mlflow.register_model(log_model(each), "followed")
 
     def promote(version):
         mlflow.MlflowClient().set_registered_model_alias("followed", "champion", version)

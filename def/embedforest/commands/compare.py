@@ -1,17 +1,15 @@
 """The paper's table 5: every model's loss in several runs, relative to Deep Crossing in the first."""
 
-import json
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from embedforest import storage
 from embedforest.datasets.digests import difference
+from embedforest.datasets.stage_outputs import BASELINE
 from embedforest.errors import InputError
 from embedforest.reporting.tables import Row
-from embedforest.tracking.registry import asking_mlflow
-
-BASELINE = "deep_crossing"
+from embedforest.tracking.runs import logged_report
 
 
 def read_report(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -19,12 +17,8 @@ def read_report(run: str | os.PathLike[str]) -> dict[str, Any]:
     name = os.fspath(run)
     if not name.startswith("runs:/") and storage.exists(url := f"{storage.absolute(name)}/report.json"):
         return storage.read_json(url)
-    with asking_mlflow(f"find run {name}") as mlflow:
-        client = mlflow.MlflowClient()
-        found = client.get_run(name.removeprefix("runs:/").strip("/"))
-        for run_id in filter(None, (found.info.run_id, found.data.tags.get("mlflow.parentRunId"))):
-            if "report.json" in (artifact.path for artifact in client.list_artifacts(run_id)):
-                return json.loads(mlflow.artifacts.load_text(f"runs:/{run_id}/report.json"))
+    if report := logged_report(name):
+        return report
     raise InputError(
         f"Run {name} has no report.json, so it is not a finished training. Give the id that train printed."
     )

@@ -10,8 +10,8 @@ from embedforest import storage
 from embedforest.datasets.shuffle import SHARD_ROWS, SHARD_VALUES
 from embedforest.errors import InputError
 from embedforest.outputs import has_keys, require_replaceable
-from embedforest.runtime.executor import open_executor
 from embedforest.runtime.progress import showing_progress
+from embedforest.runtime.run import open_executor
 from embedforest.tables.synthetic import SyntheticLog
 from embedforest.tasks.metrics import entropy
 

@@ -15,9 +15,9 @@ from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.model.model import Model
 from embedforest.outputs import require_replaceable
-from embedforest.runtime.executor import open_executor
 from embedforest.runtime.limits import local_cores
 from embedforest.runtime.progress import showing_progress
+from embedforest.runtime.run import open_executor
 from embedforest.tables.columns import Column
 from embedforest.tables.listing import would_list
 from embedforest.tables.names import match_columns

@@ -15,8 +15,7 @@ from embedforest.jit import folder_digest
 from embedforest.jobs.job import JOB_FILE, PIPELINE_FILE
 from embedforest.spec import Pipeline
 from embedforest.tracking.lineage import COMMIT_VARIABLE, commit
-from embedforest.tracking.registry import quiet_mlflow
-from embedforest.tracking.runs import server_url
+from embedforest.tracking.runs import shared_tracking_uri
 
 
 def _package_files() -> Iterator[Path]:
@@ -37,10 +36,7 @@ def _existing_folder(path: str) -> str:
 
 def _defaults(same_machine: bool) -> dict[str, str]:
     """Variables for a job whose cluster doesn't set them. Anyone who can use the cluster can read them."""
-    tracking, store = server_url(), quiet_mlflow().get_tracking_uri()
-    if same_machine and store.startswith("sqlite:///"):
-        tracking = f"sqlite:///{os.path.abspath(store.removeprefix('sqlite:///'))}"
-    found = {"MLFLOW_TRACKING_URI": tracking, COMMIT_VARIABLE: commit()}
+    found = {"MLFLOW_TRACKING_URI": shared_tracking_uri(same_machine), COMMIT_VARIABLE: commit()}
     return {name: value for name, value in found.items() if value}
 
 

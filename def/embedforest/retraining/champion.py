@@ -12,7 +12,7 @@ from embedforest.model.model import Model
 from embedforest.retraining.profiles import Period, Profile
 from embedforest.retraining.window import Order
 from embedforest.tables.times import epoch_seconds, epoch_unit_of
-from embedforest.tracking.registry import accepted_columns, asking_mlflow, load
+from embedforest.tracking.registry import accepted_columns, download_artifact, load
 
 HISTORY_TAG, AS_OF_TAG, PROFILED_TAG = "history", "as_of", "profiled"
 ARTIFACTS = "retraining"  # the folder of a retraining run's run that holds the next four
@@ -80,5 +80,4 @@ class Champion:
         return {name: [Period(**period) for period in periods] for name, periods in saved.items()}
 
     def fetch(self, name: str) -> str:
-        with asking_mlflow(f"provide {name} of version {self.version}") as mlflow:
-            return str(mlflow.MlflowClient().download_artifacts(self.run_id, f"{ARTIFACTS}/{name}", self.scratch))
+        return download_artifact(self.run_id, f"{ARTIFACTS}/{name}", self.scratch, f"{name} of version {self.version}")

@@ -1,28 +1,14 @@
 """A retraining run's verdict and drift, on the terminal and in MLflow."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
-from embedforest.errors import InputError
 from embedforest.reporting.tables import Row, print_table
 from embedforest.retraining.challenge import Verdict
 from embedforest.runtime.progress import say
-from embedforest.tracking.runs import log_points, log_table, mlflow_run, points_of
-from embedforest.tracking.tracker import as_note
+from embedforest.tracking.runs import NOTE_TAG, as_note
+from embedforest.tracking.tracker import Tracker
 
 MAX_PRINTED_COLUMNS, MAX_METRIC_COLUMNS = 20, 100  # of drift; the table in MLflow has them all
-
-
-@contextmanager
-def recording_refusals(experiment: str) -> Iterator[None]:
-    """A retraining run that never trains would otherwise leave nothing on the dashboard."""
-    try:
-        yield
-    except InputError as error:
-        with mlflow_run(experiment, "retraining run refused") as mlflow:
-            mlflow.set_tag("mlflow.note.content", as_note(str(error)))
-            raise
 
 
 def gate_rows(verdict: Verdict) -> list[Row]:
@@ -53,7 +39,7 @@ def print_verdict(verdict: Verdict, drift: Sequence[Row]) -> None:
     say(explanation(verdict))
 
 
-def log_verdict(client: Any, run_id: str, verdict: Verdict, drift: Sequence[Row]) -> None:
+def log_verdict(tracker: Tracker, verdict: Verdict, drift: Sequence[Row]) -> None:
     shown = _worst_first(drift)[:MAX_METRIC_COLUMNS]
     figures = {
         "gate": {"passed": int(verdict.passed)} | {check.name: dict(check.figures) for check in verdict.checks},
@@ -61,8 +47,5 @@ def log_verdict(client: Any, run_id: str, verdict: Verdict, drift: Sequence[Row]
         "drifted_columns": sum(row["drifted"] for row in drift),
         "drift": {row["column"]: {key: row.get(key) for key in ("missing", "unseen", "psi")} for row in shown},
     }
-    log_points(client, run_id, {point[0]: point for point in points_of(figures)}.values())
-    log_table(client, run_id, gate_rows(verdict), "tables/gate.json")
-    log_table(client, run_id, drift, "tables/drift.json")
-    client.set_tag(run_id, "gate", "passed" if verdict.passed else "failed")
-    client.set_tag(run_id, "mlflow.note.content", as_note(explanation(verdict)))
+    tracker.log_figures(figures, {"gate": gate_rows(verdict), "drift": drift})
+    tracker.tag({"gate": "passed" if verdict.passed else "failed", NOTE_TAG: as_note(explanation(verdict))})

@@ -52,10 +52,9 @@ from embedforest.spec import Pipeline, load_pipeline
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import check_columns
 from embedforest.tracking.lineage import files_digest
-from embedforest.tracking.registry import asking_mlflow
 from embedforest.tracking.results import log_results
-from embedforest.tracking.runs import log_model
-from embedforest.tracking.tracker import as_note, tracked
+from embedforest.tracking.runs import as_note, log_model, recording_refusals
+from embedforest.tracking.tracker import tracked
 from embedforest.tracking.versions import ALIAS, DATA_KEY, NOBODY, PROMOTED, REPLACES, Versions
 from embedforest.training.checks import check_pipeline
 from embedforest.training.pipeline import begin, conclude, open_run, train_stages, up_to_network
@@ -99,8 +98,7 @@ def retrain(
 
 def _require_young_champion(pipeline: Pipeline, as_of: datetime | None) -> None:
     """A rejection is no failure, but a long run of them must not go unnoticed."""
-    with asking_mlflow("provide the model registry"):
-        holder, limit = Versions(pipeline.name).champion(), pipeline.retrain.max_champion_age
+    holder, limit = Versions(pipeline.name).champion(), pipeline.retrain.max_champion_age
     if holder and limit and (age := age_of(holder, as_of)) > limit:
         raise RunError(
             f"The champion, version {holder.version}, is {age / DAY:.3g} days old, and nothing has replaced it "
@@ -127,30 +125,27 @@ def _turn(folder: str, wait: bool) -> Iterator[bool]:
 
 
 def _retrain_once(pipeline: Pipeline, folder: str, as_of: datetime | None) -> Outcome:
-    with asking_mlflow("provide the model registry"):
-        versions = Versions(pipeline.name)
-        holder = versions.champion()
-    with recording.recording_refusals(pipeline.name):
+    versions = Versions(pipeline.name)
+    holder = versions.champion()
+    with recording_refusals(pipeline.name):
         window = take_window(pipeline, as_of)
     settings = pipeline.model_dump(exclude={"retrain"}), pipeline.retrain.model_dump(include=DECIDING)
     key = digest([settings, [files_digest(files) for files in window.files.values()]])
-    with asking_mlflow("provide the model registry"):
-        if done := versions.of_data(key):
-            versions.settle(done)
-            print(f"The data and settings are unchanged since version {done.version}. {_standing(versions)}")
-            return {"status": "unchanged", "version": int(done.version)}
+    if done := versions.of_data(key):
+        versions.settle(done)
+        print(f"The data and settings are unchanged since version {done.version}. {_standing(versions)}")
+        return {"status": "unchanged", "version": int(done.version)}
     if window.partitions:
         say(f"Window: {len(window.partitions)} partitions, {window.partitions[0].name} to {window.partitions[-1].name}")
     with tempfile.TemporaryDirectory() as scratch:
         champion = Champion.of(holder, scratch) if holder else None
-        with recording.recording_refusals(pipeline.name):
+        with recording_refusals(pipeline.name):
             if champion:
                 require_known_classes(pipeline, champion.model.target, sampled_classes(pipeline, window))
             inspect_window(pipeline, window)
         tags = {DATA_KEY: key} | ({AS_OF_TAG: as_of.isoformat()} if as_of else {})
         outcome = _challenge(_splits(pipeline, window, champion), window, champion, f"{folder}/{WORK}", versions, tags)
-    with asking_mlflow("provide the model registry"):
-        print(f"Version {outcome['version']} is {outcome['status']}. {_standing(versions)}")
+    print(f"Version {outcome['version']} is {outcome['status']}. {_standing(versions)}")
     return outcome
 
 
@@ -198,11 +193,11 @@ def _challenge(
             history = reuse.save(trained, f"{kept}/{NETWORK}")
         history = _keep_for_later_gates(run, prepared, history, model, verdict, kept)
         network = pipeline.retrain.network if reuse and reuse.used else "scratch"
-        with tracker.finishing(report["curves"]) as mlflow:
+        with tracker.finishing(report["curves"]):
             logged = log_results(tracker, report | {"seconds": run.seconds, "peak_bytes": run.peak_bytes})
-            recording.log_verdict(mlflow.MlflowClient(), tracker.run_id, verdict, drifts)
-            mlflow.log_artifacts(kept, ARTIFACTS)
-            logged["model_uri"] = log_model(mlflow, verdict.model)
+            recording.log_verdict(tracker, verdict, drifts)
+            tracker.log_folder(kept, ARTIFACTS)
+            logged["model_uri"] = log_model(verdict.model)
             tags = tags | {REPLACES: champion.version if champion else NOBODY, "network": network} | history.tag()
             tags |= {PROFILED_TAG: "yes", ACCEPTED_TAG: json.dumps(_accepted(pipeline, champion, verdict))}
             tags[PROMOTED] = "pending" if verdict.passed else "no"
@@ -211,7 +206,7 @@ def _challenge(
                 logged["model_uri"], tracker.run_id, tags, as_note(recording.explanation(verdict))
             )
             status = "promoted" if versions.settle(version) else "rejected"
-            mlflow.set_tags({"version": version.version, "outcome": status, "network": network})
+            tracker.tag({"version": version.version, "outcome": status, "network": network})
     return {
         "status": status,
         "version": int(version.version),

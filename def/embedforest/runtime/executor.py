@@ -1,6 +1,4 @@
-"""The one seam to Ray. A stage maps a function over jobs, or runs it as a worker group; here both stay on this
-machine.
-"""
+"""Mapping a function over jobs, or running it as a worker group, in this process. `RayExecutor` does both on Ray."""
 
 import itertools
 import os
@@ -8,11 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TypeVar
-
-import pyarrow as pa
-from threadpoolctl import ThreadpoolController
 
 from embedforest.runtime.isolated import in_own_process
 from embedforest.runtime.limits import local_cores, local_memory
@@ -75,30 +69,3 @@ class Executor:
         """Rank 0's result. With `torch`, the workers share a process group."""
         worker_group = WorkerGroup(threads=local_cores(), progress=progress, point=on_point)
         return in_own_process(function, worker_group) if torch and ISOLATE_TORCH else function(worker_group)
-
-
-@contextmanager
-def _threads_within(cores: int) -> Iterator[None]:
-    """Arrow, OpenMP and BLAS size their pools by the host, and a container's quota then throttles every thread."""
-    pools, arrow_threads = ThreadpoolController(), pa.cpu_count()
-    limits = {pool["prefix"]: min(pool["num_threads"], cores) for pool in pools.info()}
-    pa.set_cpu_count(min(arrow_threads, cores))
-    try:
-        with pools.limit(limits=limits):
-            yield
-    finally:
-        pa.set_cpu_count(arrow_threads)
-
-
-@contextmanager
-def open_executor(workers: int, gpus: int = 0) -> Iterator[Executor]:
-    """Ray when there are several workers or a cluster; otherwise this process, without importing Ray."""
-    on_cluster = "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
-    with _threads_within(local_cores()):
-        if workers == 1 and not on_cluster:
-            yield Executor()
-            return
-        from embedforest.runtime.ray_executor import connect
-
-        with connect(workers, gpus, on_cluster) as executor:
-            yield executor

@@ -2,15 +2,22 @@
 
 import errno
 import math
+import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+
+import pyarrow as pa
+from threadpoolctl import ThreadpoolController
 
 from embedforest import storage
 from embedforest.errors import InputError, RunError
 from embedforest.runtime.executor import Executor, Job, Result
+from embedforest.runtime.limits import local_cores
 from embedforest.runtime.lock import Lock
 from embedforest.runtime.memory import with_peak
 from embedforest.runtime.progress import Progress, say, showing_progress
@@ -130,3 +137,30 @@ class Run:
         )
         self._worker_peak = max(self._worker_peak, peak)
         return result
+
+
+@contextmanager
+def _threads_within(cores: int) -> Iterator[None]:
+    """Arrow, OpenMP and BLAS size their pools by the host, and a container's quota then throttles every thread."""
+    pools, arrow_threads = ThreadpoolController(), pa.cpu_count()
+    limits = {pool["prefix"]: min(pool["num_threads"], cores) for pool in pools.info()}
+    pa.set_cpu_count(min(arrow_threads, cores))
+    try:
+        with pools.limit(limits=limits):
+            yield
+    finally:
+        pa.set_cpu_count(arrow_threads)
+
+
+@contextmanager
+def open_executor(workers: int, gpus: int = 0) -> Iterator[Executor]:
+    """Ray when there are several workers or a cluster; otherwise this process, without importing Ray."""
+    on_cluster = "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    with _threads_within(local_cores()):
+        if workers == 1 and not on_cluster:
+            yield Executor()
+            return
+        from embedforest.runtime.ray_executor import connect
+
+        with connect(workers, gpus, on_cluster) as executor:
+            yield executor

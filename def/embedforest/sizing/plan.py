@@ -17,13 +17,9 @@ from embedforest.errors import InputError
 from embedforest.features import linear
 from embedforest.features.folds import FOLDS, TIME_BUCKETS
 from embedforest.features.rows import Inputs
-from embedforest.reporting.tables import print_table
-from embedforest.runtime.limits import local_memory
 from embedforest.sizing.budget import GB, PROCESS_BYTES, Fit
-from embedforest.sizing.size_estimate import SizeEstimate, guessed_size_estimate
-from embedforest.spec import Pipeline
-from embedforest.tables.sources import SourceFile, check_columns
-from embedforest.training.checks import check_pipeline, files_of
+from embedforest.sizing.size_estimate import SizeEstimate
+from embedforest.tables.sources import SourceFile
 
 TASK_BYTES, TORCH_BYTES, DRIVER_BYTES = 0.45 * GB, 0.65 * GB, 1.0 * GB  # processes with their libraries loaded
 SIDE_BYTES = 45  # a prepared row's label, weights, hashes and time
@@ -40,7 +36,7 @@ class StagePlan(NamedTuple):
     note: str = ""
 
 
-def _text_bytes(files: Sequence[SourceFile], inputs: Inputs) -> float:
+def text_bytes(files: Sequence[SourceFile], inputs: Inputs) -> float:
     """A row's texts and IDs, by the footer of the largest file."""
     file = max(files, key=lambda file: file.rows)
     if file.text:
@@ -55,7 +51,7 @@ def _text_bytes(files: Sequence[SourceFile], inputs: Inputs) -> float:
     return sum(max(size, 8) for size in sizes.values())
 
 
-def _stages(size_estimate: SizeEstimate, text: float, available: float) -> Iterator[StagePlan]:
+def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> Iterator[StagePlan]:
     pipeline, schema, layout, shard = (
         size_estimate.pipeline,
         size_estimate.schema,
@@ -122,38 +118,3 @@ def _stages(size_estimate: SizeEstimate, text: float, available: float) -> Itera
     test_part = shard if pipeline.data.test else size_estimate.part_rows(size_estimate.rows["test"])
     worker = PROCESS_BYTES + 3 * layout.table.nbytes + test_part * (4 * columns + 3 * text)
     yield StagePlan("evaluate", 0, worker, DRIVER_BYTES + 1.6 * tables + 4 * layout.table.nbytes, tasks)
-
-
-def plan_pipeline(pipeline: Pipeline, memory_gb: float | None = None) -> list[StagePlan]:
-    """For workers with `memory_gb` each, by default this machine's. Without listed features it samples rows too."""
-    features = pipeline.features
-    if features.columns:
-        files = {split: files_of(pipeline, source) for split, source in pipeline.data.sources.items()}
-        check_columns([file for found in files.values() for file in found], pipeline.data.columns + features.columns)
-        inputs = Inputs(features.text, [], features.category, features.numeric, features.timestamp)
-    else:
-        pipeline, files, inputs = check_pipeline(pipeline)
-    if not any(file.rows for file in files["train"]):
-        raise InputError(f"{pipeline.data.train} has no rows.")
-    available = memory_gb * GB if memory_gb else local_memory()
-    return list(
-        _stages(guessed_size_estimate(pipeline, inputs, files, True), _text_bytes(files["train"], inputs), available)
-    )
-
-
-def print_plan(stages: Sequence[StagePlan]) -> None:
-    rows = [
-        {
-            "stage": stage.name,
-            "storage, GB": f"{stage.stored / GB:,.2f}",
-            "memory a worker, GB": f"{stage.worker / GB:,.2f}",
-            "driver, GB": f"{stage.driver / GB:,.2f}",
-            "workers needed": stage.workers,
-            "": stage.note,
-        }
-        for stage in stages
-    ]
-    total = sum(stage.stored for stage in stages) / GB
-    print_table(
-        rows, f"An estimate, on the high side where IDs and combinations are few. Storage in all: {total:,.2f} GB."
-    )

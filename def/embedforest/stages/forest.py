@@ -5,12 +5,9 @@ row, starting from the linear score. The embedding trees read the whole stacking
 embeddings never saw, starting from the head. The served forest is a blend of the two.
 """
 
-from embedforest.datasets.stage_outputs import GrownTrees, Embedded, Featurised, FittedFeatures, Forests, Networks, Prepared
-from embedforest.runtime.stage import RowCount, Stage, Workspace
-from dataclasses import dataclass, field, replace
-from embedforest.sizing.budget import Fit
-from collections.abc import Collection
 import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,15 +25,16 @@ from embedforest.datasets.parts import (
     total_rows,
     weighted_labels_of,
 )
+from embedforest.datasets.stage_outputs import Embedded, Featurised, FittedFeatures, Forests, GrownTrees, Prepared
 from embedforest.forests.engines import TABULAR, fit_forest, trainer_of, tree_sets
 from embedforest.forests.trainer import BinnedPart, BinnedRows, ForestJob
 from embedforest.network.layout import hidden_columns, stack_bin_counts
 from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.progress import say
 from embedforest.runtime.run import Run
-from embedforest.runtime.stage import scratch
+from embedforest.runtime.stage import RowCount, Stage, Workspace, scratch
 from embedforest.runtime.worker_group import WorkerGroup
-from embedforest.sizing.budget import ForestSize
+from embedforest.sizing.budget import Fit, ForestSize
 from embedforest.tasks.target import WeightedLabels
 from embedforest.trees import Forest
 

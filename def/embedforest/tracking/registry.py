@@ -70,6 +70,11 @@ def download(uri: str, folder: str) -> str:
         return os.path.join(mlflow.artifacts.download_artifacts(uri, dst_path=folder), "artifacts", MODEL_ARTIFACT)
 
 
+def download_artifact(run_id: str, path: str, folder: str, what: str) -> str:
+    with asking_mlflow(f"provide {what}") as mlflow:
+        return str(mlflow.MlflowClient().download_artifacts(run_id, path, folder))
+
+
 def load(location: str | os.PathLike[str]) -> Model:
     """The model at a path, an `s3://` URL or an MLflow URI such as `models:/name@alias`."""
     if os.fspath(location).startswith(MLFLOW_SCHEMES):

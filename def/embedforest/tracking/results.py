@@ -13,8 +13,8 @@ from embedforest.redaction import redacted
 from embedforest.reporting import plots, tables
 from embedforest.runtime.progress import say
 from embedforest.tracking import lineage
-from embedforest.tracking.runs import log_model, log_points, log_settings, log_table, points_of
-from embedforest.tracking.tracker import PARENT_TAG, Tracker
+from embedforest.tracking.runs import PARENT_TAG, log_model, log_points, log_settings, log_table, points_of
+from embedforest.tracking.tracker import Tracker
 
 MAX_CHILD_CURVE_POINTS = 250
 
@@ -22,8 +22,8 @@ MAX_CHILD_CURVE_POINTS = 250
 def log_training(tracker: Tracker, report: Mapping[str, Any], model: Model) -> dict[str, str]:
     """The run's id and the model's URI; or, if MLflow can't be reached, the `error`, since the training stands."""
     try:
-        with tracker.finishing(report["curves"]) as mlflow:
-            logged = log_results(tracker, report) | {"model_uri": log_model(mlflow, model)}
+        with tracker.finishing(report["curves"]):
+            logged = log_results(tracker, report) | {"model_uri": log_model(model)}
     except (InputError, OSError) as error:
         say(f"{redacted(str(error))} The model is saved. To log it, run the same command again: no stage is redone.")
         return {"error": redacted(str(error))}
@@ -48,16 +48,15 @@ def log_results(tracker: Tracker, report: Mapping[str, Any]) -> dict[str, str]:
         **{title: {row["stage"]: row[title] for row in stages} for title in ("driver_peak_mb", "worker_peak_mb")},
         **{name: _figures(entry) for name, entry in models.items()},
     }
-    log_points(client, run_id, points_of(figures))
-    client.set_tag(run_id, "served", report["served"])
-    for name, rows in {
+    listed = {
         "models": tables.model_rows(report),
         "latency": tables.latency_rows(report),
         "loss_by_trees": report["loss_by_trees"],
         "stages": stages,
         "files": lineage.file_rows(tracker.files),
-    }.items():
-        log_table(client, run_id, rows, f"tables/{name}.json")
+    }
+    tracker.log_figures(figures, listed)
+    tracker.tag({"served": report["served"]})
     for name, figure in plots.figures(report).items():
         client.log_figure(run_id, figure, f"plots/{name}.png")
     client.log_text(run_id, redacted(json.dumps(report, indent=1)), "report.json")

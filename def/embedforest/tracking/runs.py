@@ -1,5 +1,7 @@
 """What every kind of MLflow run needs: an experiment, metrics, tables, the model and a link."""
 
+import json
+import os
 import re
 import tempfile
 import time
@@ -11,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from embedforest.errors import InputError
 from embedforest.fingerprints import PACKAGE
 from embedforest.model.model import Model
 from embedforest.model.saved import save_model
@@ -20,6 +23,8 @@ from embedforest.tracking.registry import MODEL_ARTIFACT, asking_mlflow, quiet_m
 
 SCORING_PACKAGES = ("fsspec", "numba", "numpy", "pyarrow")
 MAX_PARAMETER_LENGTH = 6_000
+BENCHMARKS = "embedforest-benchmarks"  # an experiment
+NOTE_TAG, PARENT_TAG = "mlflow.note.content", "mlflow.parentRunId"
 Point = tuple[str, float, int]  # a metric's name, its value and its step
 
 
@@ -80,8 +85,9 @@ def server_url() -> str | None:
     return redacted(uri).rstrip("/") if uri.startswith(("http://", "https://")) else None
 
 
-def log_model(mlflow: Any, model: Model) -> str:
+def log_model(model: Model) -> str:
     """The model carries this package's source, so its environment needs only the scoring dependencies."""
+    mlflow = quiet_mlflow()
     types = mlflow.types.schema
     # MLflow would refuse an integer column with a null, or integers for a double; the model takes both.
     inputs = types.Schema([types.ColSpec(types.AnyType(), name) for name in model.columns])
@@ -99,3 +105,46 @@ def log_model(mlflow: Any, model: Model) -> str:
             pip_requirements=[f"{package}=={version(package)}" for package in SCORING_PACKAGES],
         )
     return info.model_uri
+
+
+def log_benchmark(settings: Mapping[str, Any], latencies: Sequence[Row]) -> None:
+    with mlflow_run(BENCHMARKS) as mlflow:
+        mlflow.log_params(settings)
+        for row in latencies:
+            mlflow.log_metrics(row, step=row["threads"])
+        log_table(mlflow.MlflowClient(), mlflow.active_run().info.run_id, latencies, "latency.json")
+
+
+def as_note(text: str) -> str:
+    """A run's description is Markdown, where an indented block keeps file and column names as plain text."""
+    return "".join(f"    {line}\n" for line in redacted(text)[:4_000].splitlines())
+
+
+@contextmanager
+def recording_refusals(experiment: str) -> Iterator[None]:
+    """A retraining run that never trains would otherwise leave nothing on the dashboard."""
+    try:
+        yield
+    except InputError as error:
+        with mlflow_run(experiment, "retraining run refused") as mlflow:
+            mlflow.set_tag(NOTE_TAG, as_note(str(error)))
+            raise
+
+
+def logged_report(run: str) -> dict[str, Any] | None:
+    """The report of a training's run, or of the training that a model's run belongs to."""
+    with asking_mlflow(f"find run {run}") as mlflow:
+        client = mlflow.MlflowClient()
+        found = client.get_run(run.removeprefix("runs:/").strip("/"))
+        for run_id in filter(None, (found.info.run_id, found.data.tags.get(PARENT_TAG))):
+            if "report.json" in (artifact.path for artifact in client.list_artifacts(run_id)):
+                return json.loads(mlflow.artifacts.load_text(f"runs:/{run_id}/report.json"))
+    return None
+
+
+def shared_tracking_uri(same_machine: bool) -> str | None:
+    """Where another process can log, without credentials. A local database serves only this machine."""
+    store = quiet_mlflow().get_tracking_uri()
+    if same_machine and store.startswith("sqlite:///"):
+        return f"sqlite:///{os.path.abspath(store.removeprefix('sqlite:///'))}"
+    return server_url()

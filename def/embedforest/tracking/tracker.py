@@ -4,7 +4,7 @@ import getpass
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,15 +14,27 @@ from embedforest import storage
 from embedforest.errors import InputError
 from embedforest.fingerprints import digest
 from embedforest.redaction import redacted
+from embedforest.reporting.tables import Row
 from embedforest.runtime.progress import say
 from embedforest.spec import Pipeline
 from embedforest.tracking import lineage
 from embedforest.tracking.registry import asking_mlflow, cause_of, quiet_mlflow
-from embedforest.tracking.runs import experiment_id, log_settings, now_ms, server_url
+from embedforest.tracking.runs import (
+    NOTE_TAG,
+    PARENT_TAG,
+    as_note,
+    experiment_id,
+    log_points,
+    log_settings,
+    log_table,
+    now_ms,
+    points_of,
+    server_url,
+)
 
 SEND_SECONDS = 2.0
 ANSWER_SECONDS = 15.0  # how long a training that has ended waits for a silent server
-JOB_TAG, FOLDER_TAG, PARENT_TAG = "job", "folder_id", "mlflow.parentRunId"
+JOB_TAG, FOLDER_TAG = "job", "folder_id"
 
 
 class Tracker:
@@ -91,7 +103,7 @@ class Tracker:
         if last:
             client.get_run(self.run_id)  # the server must answer now, even if there was nothing left to send
         if last and self._last_words:
-            client.set_tag(self.run_id, "mlflow.note.content", self._last_words["cause"])
+            client.set_tag(self.run_id, NOTE_TAG, self._last_words["cause"])
             client.set_terminated(self.run_id, self._last_words["status"])
 
     def _end_unfinished_attempts(self, client: Any) -> None:
@@ -120,8 +132,8 @@ class Tracker:
         return cause_of(self._failure) if self._failure else None
 
     @contextmanager
-    def finishing(self, curves: Mapping[str, list[float]]) -> Iterator[Any]:
-        """MLflow inside the parent run, which ends with the block. Raises InputError if it can't be reached."""
+    def finishing(self, curves: Mapping[str, list[float]]) -> Iterator[None]:
+        """The block logs to the parent run, which ends with the block. Raises InputError if it can't be reached."""
         for name, curve in curves.items():
             for step, loss in enumerate(curve):
                 self.point(name, step, loss)
@@ -132,7 +144,20 @@ class Tracker:
             for run_id in self._replaced:
                 mlflow.MlflowClient().delete_run(run_id)
             mlflow.log_text(redacted(yaml.safe_dump(self.settings, sort_keys=False)), "pipeline.yaml")
-            yield mlflow
+            yield
+
+    def log_figures(self, figures: Mapping[str, Any], tables: Mapping[str, Sequence[Row]]) -> None:
+        """This and the next two methods are for use inside `finishing`."""
+        client = self.mlflow.MlflowClient()
+        log_points(client, self.run_id, {point[0]: point for point in points_of(figures)}.values())
+        for name, rows in tables.items():
+            log_table(client, self.run_id, rows, f"tables/{name}.json")
+
+    def log_folder(self, folder: str, name: str) -> None:
+        self.mlflow.log_artifacts(folder, name)
+
+    def tag(self, tags: Mapping[str, Any]) -> None:
+        self.mlflow.set_tags(tags)
 
     def close(self, error: BaseException | None) -> None:
         """End a run that `finishing` didn't reach."""
@@ -140,11 +165,6 @@ class Tracker:
             status = "FAILED" if isinstance(error, Exception) else "KILLED"
             self._last_words = {"status": status, "cause": as_note(f"Stopped. {error or ''}")}
             self._stop()
-
-
-def as_note(text: str) -> str:
-    """A run's description is Markdown, where an indented block keeps file and column names as plain text."""
-    return "".join(f"    {line}\n" for line in redacted(text)[:4_000].splitlines())
 
 
 @contextmanager

@@ -1,7 +1,6 @@
-"""A pipeline's registered model: one version a retraining run, the `champion` alias, and rollback.
+"""A pipeline's registered model: a version for each retraining run, the `champion` alias, and rollback.
 
-The registry is the only record of what has been done, so a retraining run on another machine, or after a crash, sees it
-too.
+The registry is the only record of what has been done, so a run on another machine, or after a crash, sees it too.
 """
 
 import json
@@ -21,6 +20,7 @@ ALIAS = "champion"
 # A version's tags. `PROMOTED` is "pending" from the gate's verdict until the alias has moved.
 DATA_KEY, PROMOTED, REPLACES, ROLLED_BACK = "tick", "promoted", "replaces", "rolled_back"
 NOBODY = "none"
+_asking = asking_mlflow("provide the model registry")  # as a decorator
 
 
 def registered_name(name: str) -> str:
@@ -29,12 +29,12 @@ def registered_name(name: str) -> str:
 
 
 class Versions:
-    """Call it inside `asking_mlflow`."""
-
+    @_asking
     def __init__(self, name: str) -> None:
         self.mlflow, self.name = quiet_mlflow(), registered_name(name)
         self.client = self.mlflow.MlflowClient()
 
+    @_asking
     def champion(self) -> Any:
         try:
             number = self.client.get_registered_model(self.name).aliases.get(ALIAS)
@@ -44,16 +44,16 @@ class Versions:
             return None
         return self.client.get_model_version(self.name, number) if number else None
 
+    @_asking
     def of_data(self, key: str) -> Any:
         found = [
             each for each in self.client.search_model_versions(f"tags.{DATA_KEY} = '{key}'") if each.name == self.name
         ]
         return min(found, key=lambda version: int(version.version), default=None)
 
+    @_asking
     def register(self, model_uri: str, run_id: str, tags: Mapping[str, str], description: str) -> Any:
-        """The retraining run's version. If a machine with another lock folder registered one first, ours is
-        withdrawn.
-        """
+        """This run's version. If a machine with another lock folder registered one first, ours is withdrawn."""
         try:
             self.client.create_registered_model(self.name)
         except self.mlflow.MlflowException as error:
@@ -69,6 +69,7 @@ class Versions:
                 self.client.delete_model_version(self.name, twin.version)
         return first
 
+    @_asking
     def settle(self, version: Any) -> bool:
         """Move the alias to a version that passed the gate, unless the champion that it was judged against has gone."""
         if version.tags.get(PROMOTED) == "pending":

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 
-from embedforest.commands.init import announce_kinds, type_columns
 from embedforest.errors import InputError
 from embedforest.features.rows import Inputs
 from embedforest.forests.engines import check_settings
@@ -12,6 +11,7 @@ from embedforest.tables.listing import partition_values
 from embedforest.tables.names import match_columns
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import SourceFile, check_columns, find_files
+from embedforest.training.column_typing import announce_kinds, type_columns
 from embedforest.training.input_rules import choose_inputs
 
 Files = dict[str, list[SourceFile]]

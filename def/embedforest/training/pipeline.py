@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from embedforest import storage
-from embedforest.commands.inspect import save_inspected
 from embedforest.datasets.stage_outputs import (
     Featurised,
     FittedFeatures,
@@ -21,10 +20,9 @@ from embedforest.forests.engines import needs_gpu
 from embedforest.model.model import Model
 from embedforest.outputs import check_run_folder
 from embedforest.reporting.tables import print_report
-from embedforest.runtime.executor import open_executor
 from embedforest.runtime.lock import locked
 from embedforest.runtime.progress import say
-from embedforest.runtime.run import Run, read_arrays_once
+from embedforest.runtime.run import Run, open_executor, read_arrays_once
 from embedforest.selection.trained import Trained
 from embedforest.sizing.size_estimate import guessed_size_estimate, known_size_estimate, require_room
 from embedforest.spec import Pipeline, load_pipeline
@@ -41,6 +39,7 @@ from embedforest.tables.sources import first_rows
 from embedforest.tracking.results import log_training
 from embedforest.tracking.tracker import tracked
 from embedforest.training.checks import Files, check_pipeline
+from embedforest.training.saving import save_inspected
 
 FirstStages = tuple[FittedFeatures, Featurised, Networks]
 LATENCY_ROWS = 2_048
