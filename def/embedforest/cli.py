@@ -23,15 +23,15 @@ Source = Annotated[
     str, Argument(metavar="DATA", help="A Parquet, CSV or JSON Lines file, folder or glob, local or s3://.")
 ]
 Header = Annotated[str, Option(help="Names for the columns of files without a header row: label,price,...")]
-Workers = Annotated[int, Option(min=1, help="More than one runs on Ray.")]
+Workers = Annotated[int, Option(min=1, help="How many workers to use. Two or more run on Ray.")]
 PipelineFile = Annotated[str, Argument(help="The pipeline file.")]
 Overrides = Annotated[list[str] | None, Option("--set", help="Change a setting: forest.workers=2.")]
 AsOf = Annotated[str | None, Option(help="End the window at this date or time (ISO 8601), not now.")]
 RetrainingFolder = Annotated[
-    str | None, Option(help="For the lock and the work. By default, runs/NAME by the pipeline.")
+    str | None, Option(help="The folder for the lock and the work. By default, runs/NAME beside the pipeline file.")
 ]
 Accepted = Annotated[
-    list[str] | None, Option(metavar="COLUMN", help="This column is meant to be new, changed or gone. Repeat for more.")
+    list[str] | None, Option(metavar="COLUMN", help="Accept that this column is new, changed or gone. Repeatable.")
 ]
 DEMO_ROWS = 60_000
 
@@ -124,7 +124,7 @@ def predict(
 def inspect(
     model: ModelLocation,
     top: Annotated[int, Option(min=1, help="How many columns and pairs to list.")] = 20,
-    dump: Annotated[bool, Option("--dump", help="Print the whole model instead, one node a line.")] = False,
+    dump: Annotated[bool, Option("--dump", help="Print the whole model instead, one node per line.")] = False,
 ) -> None:
     """Summarise a model, and rank its input columns by gain and their pairs by frequency."""
     from embedforest.commands.inspect import inspect_model
@@ -135,7 +135,7 @@ def inspect(
 @app.command()
 def serve(
     model: ModelLocation,
-    host: Annotated[str, Option(help="Any but loopback needs a bearer token in EMBEDFOREST_TOKEN.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="Unless it is loopback, set a bearer token in EMBEDFOREST_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65_535)] = 8000,
     max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests are refused.")] = 16,
     poll_seconds: Annotated[float, Option(min=0.1, help="How often to look for a new model.")] = 10,
@@ -209,8 +209,8 @@ def submit(
     retrain: Annotated[bool, Option("--retrain", help="Run `retrain`, not `train`.")] = False,
     as_of: AsOf = None,
     detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
-    job_id: Annotated[str | None, Option(help="A job with this id is followed, or resumed if it failed.")] = None,
-    shared_paths: Annotated[bool, Option("--shared-paths", help="Every node mounts these local paths.")] = False,
+    job_id: Annotated[str | None, Option(help="If a job has this id, follow it, or resume it if it failed.")] = None,
+    shared_paths: Annotated[bool, Option("--shared-paths", help="Allow local paths, which every node mounts.")] = False,
 ) -> None:
     """Train on a Ray cluster: ship the pipeline and this package, stream the logs, and exit with the job's status."""
     from embedforest.jobs.submit import Job, submit
@@ -227,9 +227,7 @@ def retrain(
     overrides: Overrides = None,
     accept: Accepted = None,
 ) -> None:
-    """Do one retraining run: train on the newest data, register the model, and make it champion if it passes
-    the gate.
-    """
+    """Train on the newest data, register the model, and make it the champion if it passes the gate."""
     from embedforest.retraining.retrain import retrain
 
     retrain(pipeline, out, overrides or (), as_of, accept or ())

@@ -17,6 +17,6 @@ def benchmark_model(location: str, source: str, rows: int) -> None:
     table = first_rows(files, model.columns, rows)
     counts = sorted({cores, *(1 << power for power in range(cores.bit_length()))})
     results = [{"threads": threads} | measure_latency(model, table, threads) for threads in counts]
-    print_table(results, f"µs a row over {table.num_rows:,} rows. embedding_us is T1 and forest_us is T2, in batch.")
+    print_table(results, f"µs per row, on {table.num_rows:,} rows. embedding_us and forest_us are timed in batch.")
     settings = {"model": location, "data": source, "rows": table.num_rows, "machine": platform.machine()}
     log_benchmark(settings, results)

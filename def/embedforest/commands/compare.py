@@ -33,7 +33,7 @@ def _difference(first: dict[str, Any], other: dict[str, Any]) -> str | None:
 
 
 def compare(runs: Sequence[str | os.PathLike[str]]) -> list[Row]:
-    """One row a model and one column a run, for MLflow run ids or run folders that share their test rows."""
+    """A row for each model and a column for each run. The runs (ids or folders) must share their test rows."""
     names = list(dict.fromkeys(os.fspath(run) for run in runs))
     if isinstance(runs, str) or not names:
         raise InputError("Give a list of one or more MLflow run ids or run folders.")

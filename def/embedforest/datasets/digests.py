@@ -34,4 +34,4 @@ def difference(first: Mapping[str, str], second: Mapping[str, str]) -> str | Non
     shared = [name for name in first if name in second and name != LABELS]
     if differing := [name for name in shared if first[name] != second[name]]:
         return f"they differ in column {differing[0].partition(' ')[2]!r}"
-    return None if shared else "they have no feature in common to tell by"
+    return None if shared else "they have no feature in common by which to compare them"

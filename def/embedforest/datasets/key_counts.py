@@ -21,7 +21,7 @@ from embedforest.features.rows import Inputs
 from embedforest.runtime.stage import Workspace
 from embedforest.tasks.target import Target, WeightedLabels
 
-MAX_TABLE_CELLS = 1 << 27  # keys x out-of-fold tables x features a key
+MAX_TABLE_CELLS = 1 << 27  # keys x out-of-fold tables x features for each key
 MAX_RATES = 8  # with many classes, counting features keep rates for the commonest
 MAX_ONE_HOT = 12  # a category with at most so many IDs is stacked as one-hot columns, not embedded
 MAX_JOB_PARTS = 8

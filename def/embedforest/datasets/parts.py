@@ -1,4 +1,4 @@
-"""The Parquet parts that stages hand on, and how a worker group shares their rows out."""
+"""The Parquet parts that stages hand on, and how their rows are sharded among workers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ def total_rows(parts: Sequence[Part]) -> int:
 
 
 def rank_shard(parts: Sequence[Part], rank: int, size: int, limit: int | None = None) -> list[Part]:
-    """One of `size` even runs of the first `limit` rows. Cuts move on to the next group, so groups stay whole."""
+    """One of `size` equal shards of the first `limit` rows. A shard ends where a group does, so groups stay whole."""
     total = min(total_rows(parts), limit or total_rows(parts))
     taken, start = [], 0
     for part in parts:

@@ -1,4 +1,4 @@
-"""Knowing a row again in a later run, whichever file and place it then has."""
+"""Recognising a row in a later run, whichever file and place it then has."""
 
 import numpy as np
 

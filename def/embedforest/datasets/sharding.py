@@ -26,7 +26,7 @@ Shards = list[list[Stream]]
 
 
 def _gather(shuffle: Shuffle, streams: list[Stream], columns: list[str] | None = None) -> pa.Table:
-    """A shard's rows, in random order but for each group's rows being adjacent."""
+    """A shard's rows, in random order, except that each group's rows are adjacent."""
     shard = shuffle.gather(streams)
     shard = shard.select(columns or shard.column_names).combine_chunks()
     return shard.sort_by([("group", "ascending"), ("split", "ascending"), ("row", "ascending")])

@@ -1,1 +1,1 @@
-"""One module a forest trainer, and the boosting loop that they share."""
+"""One module for each forest engine, and the boosting loop that they share."""

@@ -20,13 +20,13 @@ MIN_GAIN = 1e-4  # patience is renewed only when the loss has fallen by this sha
 
 
 class Shape(NamedTuple):
-    """The default settings that both engines share."""
+    """The default settings that the boosting libraries share."""
 
     leaves: int
     learning_rate: float
     column_share: float
     l2: float
-    random_thresholds: bool  # try one random threshold a column; only LightGBM can
+    random_thresholds: bool  # try one random threshold in each column; only LightGBM can
 
 
 class Booster(Protocol):
@@ -102,8 +102,7 @@ def _boost(trainer: BoostingTrainer, job: ForestJob, worker_group: WorkerGroup) 
     rows, n_outputs, labelled = sum(shard_rows), job.target.n_outputs, job.valid.labelled
 
     def global_loss(raw: np.ndarray) -> float:
-        total, weight = worker_group.sum(*(part.sum() for part in job.target.training_losses(raw, labelled)))
-        return float(total / max(weight, 1e-300))
+        return worker_group.mean(*(part.sum() for part in job.target.training_losses(raw, labelled)))
 
     def joined(*forests: Forest) -> Forest:
         return Forest.combine([(forest, 1.0, 0) for forest in forests], len(job.bin_counts), np.zeros(n_outputs))

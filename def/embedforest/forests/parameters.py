@@ -17,7 +17,7 @@ _REWEIGHTING = {"scale_pos_weight": 1, "is_unbalance": False, "pos_bagging_fract
 
 
 def by_main_name(engine: str, params: Mapping[str, Any], main_names: Mapping[str, str]) -> dict[str, Any]:
-    """Both libraries let one spelling of a parameter beat another in silence."""
+    """Both libraries let one spelling of a parameter beat another without a warning."""
     for name, times in Counter(main_names.get(name, name) for name in params).items():
         if times > 1:
             raise InputError(f"forest.{engine} sets {name} under {times} of its names. Keep one.")

@@ -125,7 +125,7 @@ def _communicating(worker_group: WorkerGroup) -> Iterator[None]:
         tracker.start()
     address = worker_group.gather(tracker and tracker.worker_args())[0]
     xgboost.collective.init(**address, dmlc_task_id=f"{worker_group.rank:06}")
-    yield  # after an error, taking leave would wait for workers that are waiting for this one
+    yield  # after an error, `finalize` would wait for workers that are waiting for this one
     xgboost.collective.finalize()
     if tracker:
         tracker.wait_for()

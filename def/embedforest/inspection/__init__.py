@@ -1,1 +1,1 @@
-"""What a model learned, in terms of its input columns: docs/inspection.md."""
+"""What a model learned, in terms of its input columns: docs/how-to/inspect.md."""

@@ -1,4 +1,4 @@
-"""Running a training, or a retraining run of retraining, as a job on a Ray cluster."""
+"""Running a training, or a retraining run, as a job on a Ray cluster."""
 
 import logging
 import os
@@ -169,7 +169,8 @@ def submit(job: Job, address: str, job_id: str | None = None, detach: bool = Fal
         arguments = ["retrain" if job.retrain else "train", PIPELINE_FILE, f"--out={out}"]
         with tempfile.TemporaryDirectory() as scratch:
             pack(archive := f"{scratch}/job.zip", pipeline, local, same_machine)
-            job_id = api.start(arguments + [f"--as-of={job.as_of}"] * bool(job.as_of), archive, job_id, pipeline.name)
+            arguments += [f"--as-of={job.as_of}"] if job.as_of else []
+            job_id = api.start(arguments, archive, job_id, pipeline.name)
         say(f"Submitted job {job_id}, which writes to {out}.")
     how = f"`ray job logs --follow`, `status` or `stop`, with: --address {api.address} {job_id}"
     if detach:

@@ -1,4 +1,6 @@
-"""A model on disk: `model.json`, and NumPy arrays named after their checksums. `docs/model-format.md` has the layout.
+"""A model on disk: `model.json`, and NumPy arrays named after their checksums.
+
+`docs/reference/model-format.md` has the layout.
 
 The kernels don't check bounds, so loading verifies every checksum, type, shape and index.
 """

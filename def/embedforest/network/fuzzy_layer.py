@@ -17,14 +17,12 @@ CHUNK_VALUES = 1 << 26  # rows x splits that the tensor path holds at once
 
 
 class Passes(Protocol):
-    """`rows` is (rows, columns), with 255 for missing, and `parameters` is (splits, 4), as `FuzzySplits` orders
-    them.
-    """
+    """`rows` is (rows, columns), with 255 for missing, and `parameters` is (splits, 4), as in `FuzzySplits`."""
 
     def scores(self, rows: Tensor, parameters: Tensor) -> Tensor: ...
 
     def gradients(self, rows: Tensor, parameters: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of the rows and of the parameters."""
+        """The gradients of the rows and of the parameters."""
 
 
 class CompiledPasses:

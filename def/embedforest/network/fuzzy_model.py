@@ -27,12 +27,12 @@ LEAF_UNIT = 5.0  # of the score, shared among an output's trees
 
 
 def bin_frequencies(bin_indices: np.ndarray) -> np.ndarray:
-    """(columns, levels): how often each column takes each bin, missing aside."""
+    """(columns, bins): how often each column takes each bin, missing aside."""
     return np.array([np.bincount(column, minlength=MISSING + 1)[:MISSING] for column in bin_indices.T])
 
 
 def split_scales(counts: np.ndarray, column: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """The scale of each split's column about its split value, which lies above the code `below`.
+    """The scale of each split's column about its split value, which lies above the bin index `below`.
 
     It is the distance within which lie half as many rows as the column has on the split's smaller side. A standard
     deviation would blur a value that most rows share, such as a count of zero, into its neighbours.
@@ -98,7 +98,7 @@ class FuzzyModel(DeepCrossing):
         for name in ("bias", "number_weights", "head_weights", "head_bias"):
             self.register_parameter(name, nn.Parameter(torch.tensor(getattr(layer, name))))
 
-        # A split value lies midway between the two bin indices that it parts.
+        # A split value lies midway between the two bin indices that it separates.
         top = np.append(start.featuriser.bin_counts, np.full(layer.n_columns, EMBEDDING_BINS))[nodes.feature] - 1
         middle = np.where(nodes.threshold < 0, -FAR, np.floor(nodes.threshold) + 0.5)
         middle = np.where(nodes.threshold >= top, FAR, middle) * (nodes.feature >= 0)
@@ -123,7 +123,7 @@ class FuzzyModel(DeepCrossing):
         return torch.cat([self.start[:, :1] + moves[:, :1], inverse_width, self.start[:, 2:] + moves[:, 2:]], 1)
 
     def forward(self, sums: Tensor, dense: Tensor, linear: Tensor) -> list[Tensor]:
-        with torch.autocast(dense.device.type, enabled=False):  # bfloat16 would move values across bin indices
+        with torch.autocast(dense.device.type, enabled=False):  # bfloat16 would move values across bin edges
             n_dense = len(self.layout.dense_columns)
             bin_indices, score = dense[:, n_dense:], self.base + linear
             if self.two_step.embedding is not None:

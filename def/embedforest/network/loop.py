@@ -44,7 +44,7 @@ class NetworkJob:
 
 
 def batch_size(rows: int) -> int:
-    """Rows a step over all workers: 256 at 50,000 rows, growing with the square root up to 8,192."""
+    """Rows in each step, over all workers: 256 at 50,000 rows, growing with the square root up to 8,192."""
     return 1 << min(max(round(math.log2(max(rows, 1)) / 2), 6), 13)
 
 
@@ -84,8 +84,7 @@ def fit_model(model: DeepCrossing, job: NetworkJob, worker_group: WorkerGroup) -
             for batch in (batch for read in job.valid for batch in batcher.once(read(), 4_096)):
                 losses += stepper.losses(batch)[0][-job.stop_on_head]
                 weight += float(batch.weights.sum())
-        total, weight = worker_group.sum(float(losses), weight)
-        return float(total / max(weight, 1e-300))
+        return worker_group.mean(float(losses), weight)
 
     checkpoint = torch_checkpoint(job.checkpoint, worker_group, model.table.device)
     if state := checkpoint.load() or {}:

@@ -30,7 +30,7 @@ SOFTENING_COST = 5e-4  # the start is the widest that adds at most this share to
 LEARNING_RATE, EMBEDDING_RATE = 0.001, 0.1
 START_SQUARES = 3.0  # Adagrad's sum: as if a trained table row had been seen before, so that its first step is short
 CHECKS = 6  # a phase has at least so many, if it has the steps
-ANNEALED_SHARPNESS, ANNEALING_EPOCHS, ANNEALING_RATE = 8.0, 0.25, 0.3  # the last two as shares of a phase's
+ANNEALED_SHARPNESS, ANNEALING_EPOCHS, ANNEALING_RATE = 8.0, 0.25, 0.3  # the last two are shares of a phase's own
 
 
 class Phase(NamedTuple):

@@ -43,7 +43,7 @@ class Executor:
         return min(local_cores(), MAX_THREADS)
 
     def memory_each(self, workers: int) -> float:
-        """The bytes that each worker of such a worker group can count on."""
+        """The bytes that each of so many workers can count on."""
         return local_memory() / workers
 
     def map(self, function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""A worker group of one in a child process. Unlike `multiprocessing`, this doesn't run the user's script again."""
+"""A single worker in a child process. Unlike `multiprocessing`, this doesn't run the user's script again."""
 
 import os
 import pickle

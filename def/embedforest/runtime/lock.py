@@ -95,7 +95,7 @@ class Lease(Lock):
 
     def keep(self, ended: threading.Event) -> None:
         while not self.taken_over and not ended.wait(BEAT_SECONDS):
-            with suppress(Exception):  # an outage, whose length `loss` judges
+            with suppress(Exception):  # an outage: `loss` decides when it has lasted too long
                 started = time.monotonic()
                 self.taken_over = not self._holder()[1].startswith(self.token)
                 if not self.taken_over:

@@ -44,7 +44,7 @@ class _Steps:
 
 @contextmanager
 def showing_progress(name: str) -> Iterator[Progress]:
-    """A report under a new name ends the step before it."""
+    """Progress under a new name ends the step before it."""
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[pace]}")
     with Bars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
         steps = _Steps(bars, name)

@@ -1,4 +1,4 @@
-"""The executor on Ray: maps are Ray tasks and worker groups are Ray Train worker groups."""
+"""The executor on Ray: a map runs as Ray tasks, and a worker group runs on Ray Train."""
 
 import itertools
 import logging
@@ -37,7 +37,7 @@ LEAN_RAY = {
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
-# Workers learn from the driver where the object store is, unless their node says. Credentials never travel.
+# Workers learn from the driver where the object store is, unless their node sets it. Credentials never travel.
 STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 AUTOSCALING_MINUTES = 15  # how long a worker group waits for an autoscaler's nodes
 
@@ -88,7 +88,7 @@ def require_resources(cpus: int, gpus: int) -> None:
             most = max(present, _autoscaler_limits().get(resource, 0))
             if wanted > most:
                 raise InputError(
-                    f"The pipeline needs {wanted} {resource}s, one a worker, but Ray has {most:.0f}. Add nodes, or "
+                    f"The pipeline needs {wanted} {resource}s, one per worker, but Ray has {most:.0f}. Add nodes, or "
                     "lower network.workers or forest.workers, and run again."
                 )
 

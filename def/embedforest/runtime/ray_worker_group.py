@@ -1,6 +1,4 @@
-"""A worker group as a Ray Train worker group, with an actor through which its workers talk to each other and the
-driver.
-"""
+"""A worker group on Ray Train, with an actor through which the workers talk to each other and to the driver."""
 
 import asyncio
 import errno
@@ -71,7 +69,7 @@ def _cause(error: BaseException) -> str:
 
 
 def group_failure(error: BaseException) -> RunError:
-    """Why Ray Train gave a worker group up, when no worker lived to say."""
+    """Why Ray Train gave a worker group up, when no worker survived to report an error."""
     import ray
 
     failures = getattr(error, "worker_failures", {}).values()

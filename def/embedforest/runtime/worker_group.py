@@ -11,7 +11,7 @@ OnPoint = Callable[[str, int, float], None]  # a learning curve's name, a step a
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """The defaults are a worker group of one."""
+    """The defaults describe a single worker."""
 
     rank: int = 0
     size: int = 1
@@ -28,3 +28,8 @@ class WorkerGroup:
 
     def sum(self, *values: float) -> np.ndarray:
         return np.sum(self.gather(values), axis=0)
+
+    def mean(self, total: float, weight: float) -> float:
+        """The weighted mean over all ranks, from each one's weighted sum and weight; all must call it."""
+        total, weight = self.sum(total, weight)
+        return float(total / max(weight, 1e-300))

@@ -25,7 +25,7 @@ class Fit(NamedTuple):
 class Costs(NamedTuple):
     """A worker's bytes."""
 
-    fixed: float  # whatever its rows, histograms included
+    fixed: float  # however many rows it has, histograms included
     row: float
     histograms: float
 

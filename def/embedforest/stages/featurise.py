@@ -32,7 +32,7 @@ RANKED_GROUPS = 20_000
 
 
 def _held_out_bar(parts: list[Part], share: float) -> float:
-    """The draw up to which a group is held out, from enough groups to give even a log of few groups its share."""
+    """A group is held out if its random draw is at most this quantile, so even a log of few groups gets its share."""
     draws = np.empty(0)
     for part in parts:
         draws = np.union1d(draws, uniform(part.read(["group"])["group"].to_numpy(), 2))

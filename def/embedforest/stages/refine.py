@@ -62,8 +62,7 @@ class Refine(Stage[Refined]):
             sums = [
                 model.target.training_losses(raw_scores([model], rows)[0], weighted_labels_of(rows)) for rows in valid
             ]
-            total, weight = worker_group.sum(*(sum(float(each[k].sum()) for each in sums) for k in (0, 1)))
-            return float(total / max(weight, 1e-300))
+            return worker_group.mean(*(sum(float(each[k].sum()) for each in sums) for k in (0, 1)))
 
         def phase(roles: tuple[str, ...], embeddings: bool) -> Phase:
             parts = parts_of(featurised, *roles)

@@ -47,7 +47,7 @@ STOPPING_SHARE, ROUNDS, PATIENCE = 0.2, 500, 20
 
 
 def _largest(parts: list[Part], count: int) -> dict[str, int]:
-    """Training rows by segment, estimated from a sample. A missing segment is nobody's."""
+    """Training rows by segment, estimated from a sample. Rows without a segment count towards none."""
     sample, sizes = first_parts(parts, COUNTED_ROWS), Counter[str]()
     for part in sample:
         found = decoded(part.read(["segment"])["segment"]).value_counts()

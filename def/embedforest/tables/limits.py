@@ -1,4 +1,4 @@
-"""The largest values that are read. `docs/input.md` lists them with the other limits."""
+"""The largest values that are read. `docs/reference/input.md` lists them with the other limits."""
 
 MAX_VALUE_BYTES = 1 << 20  # a text, an ID, or a list's items together
 MAX_LIST_ITEMS = 100_000

@@ -39,7 +39,7 @@ def open_dashboard(port: int, browser: bool) -> int:
         )
     if _listening(port):
         raise InputError(f"Port {port} is taken. Choose another with --port.")
-    # The store goes by the environment, since any user can read a command line.
+    # The store is passed in the environment, since any user can read a command line.
     settings = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     settings["PYTHONWARNINGS"] = "ignore"
     options = ["--host", HOST, "--port", str(port), "--workers", "1", "--uvicorn-opts", "--log-level warning"]
@@ -51,7 +51,7 @@ def open_dashboard(port: int, browser: bool) -> int:
                 time.sleep(0.2)
             if server.poll() is None:
                 _show(f"http://{HOST}:{port}", " (Ctrl-C stops it)", browser)
-            while server.poll() is None:  # `wait` would miss Ctrl-C, since Polars has interrupted calls restart
+            while server.poll() is None:  # `wait` would miss Ctrl-C, since Polars makes interrupted calls restart
                 time.sleep(0.2)
             return server.returncode
         except KeyboardInterrupt:

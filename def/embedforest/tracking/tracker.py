@@ -115,12 +115,12 @@ class Tracker:
             ):
                 if run.info.run_id == self.run_id:
                     continue
-                family = [*client.search_runs(experiments, f"tags.`{PARENT_TAG}` = '{run.info.run_id}'"), run]
-                for each in family:
+                related = [*client.search_runs(experiments, f"tags.`{PARENT_TAG}` = '{run.info.run_id}'"), run]
+                for each in related:
                     if each.info.status == "RUNNING":
                         client.set_terminated(each.info.run_id, "KILLED")
                 if run.data.tags.get(JOB_TAG) == self.tags[JOB_TAG]:
-                    self._replaced += [each.info.run_id for each in family]
+                    self._replaced += [each.info.run_id for each in related]
 
     def _stop(self) -> str | None:
         """Send what is left. Returns the cause if that failed."""

@@ -111,7 +111,7 @@ class Forest:
     def predict_binned(self, bin_indices: np.ndarray) -> np.ndarray:
         """Raw scores, shape (rows, outputs), of a uint8 matrix in which 255 is missing and the rest are values."""
         if bin_indices.dtype != _BINNED:
-            raise InputError(f"bin indices should be uint8, but is {bin_indices.dtype}. Use predict for other numbers.")
+            raise InputError(f"bin_indices should be uint8, but is {bin_indices.dtype}. Use predict for other numbers.")
         return self._score(np.ascontiguousarray(bin_indices), 1)
 
     def _score(self, rows: np.ndarray, threads: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Values as unsigned integers in the same order, with room at both ends for missing values.
 
 A split then asks one integer question, `key > threshold`, whatever the input type and the missing rule. A key is as
-wide as its value. A byte code has room at one end only, so where missing goes left it is stored one higher, which
+wide as its value. A bin index has room at one end only, so where missing goes left it is stored one higher, which
 wraps 255 round to 0.
 """
 

@@ -1,7 +1,7 @@
 """Turn a block of rows into the tile of bytes that the sweep reads.
 
 Layout. The tile is column-major: each slot is STRIDE bytes, one for each row. A slot is one column under one missing
-rule, with missing values at the lowest byte or the highest, so the sweep needs no test for them. A byte code goes in
+rule, with missing values at the lowest byte or the highest, so the sweep needs no test for them. A bin index goes in
 as its key. A float goes in as the number of the slot's cuts that it exceeds, and a column with more than 255 cuts
 takes several slots. Every byte is flipped by BIAS.
 

@@ -32,7 +32,7 @@ def _as_input_error() -> Iterator[None]:
 
 
 class ExactTree(BaseEstimator):
-    """A decision tree that tries every cut of every column. It is scikit-learn's tree wherever no gains tie.
+    """A decision tree that tries every threshold of every column. It is scikit-learn's tree wherever no gains tie.
 
     With `criterion="gini"` it is a classifier, and with "variance" a regressor. The root has depth 0. Each leaf holds
     at least `min_leaf` rows. With `max_leaves`, the leaf with the largest gain is split first. NaN is a missing value.
@@ -134,7 +134,7 @@ class ExactTree(BaseEstimator):
         return float(metric(y, self.predict(X), sample_weight=sample_weight))
 
     def to_forest(self) -> Forest:
-        """The tree in the one format, with an output for each class. It scores float32 rows without scikit-learn."""
+        """The tree in the tree format, with an output for each class. It scores float32 rows without scikit-learn."""
         check_is_fitted(self, "leaf_values_")
         nodes, base = self._numbering.nodes, np.zeros(self.leaf_values_.shape[1])
         values = np.where(nodes.left < 0, self.leaf_values_[nodes.value.astype(np.intp)].T, 0)

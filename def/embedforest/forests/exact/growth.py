@@ -1,4 +1,4 @@
-"""Exact greedy induction with each column sorted once: the pre-sorted deques of docs/exact-trees.md.
+"""Exact greedy induction with each column sorted once, as with the pre-sorted deques in Sift Science's article.
 
 Layout. A node owns one range of positions in every array. `entries[column]` holds an int64 for each row of the range,
 in ascending order with missing values last: the value as an ordered key in the high half, the row's position in the low
@@ -20,7 +20,7 @@ from numba import uint64
 from embedforest.jit import inner_loop, kernel, prefetch
 
 # These two are scikit-learn's, so that the trees are too.
-SAME_VALUE = np.float32(1e-7)  # no cut falls between values this close
+SAME_VALUE = np.float32(1e-7)  # no threshold falls between values this close
 PURE = float(np.finfo(np.float64).eps)  # a node with no more impurity is a leaf
 TIE = 1e-13  # gains within this share of a node's impurity tie, and the first wins
 

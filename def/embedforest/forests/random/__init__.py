@@ -1,1 +1,1 @@
-"""Deep random forests as Sift Science built them: docs/random-forests.md."""
+"""Deep random forests as Sift Science built them. See docs/how-to/other-models.md."""

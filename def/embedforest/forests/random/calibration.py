@@ -7,14 +7,14 @@ from scipy.optimize import minimize
 
 from embedforest.tasks.target import Target, WeightedLabels
 
-# Deviations of the priors, which hold a fit on a handful of rows near the offset alone.
+# Standard deviations of the priors, which hold a fit on a handful of rows near the offset alone.
 SLOPE_PRIOR_STD, OFFSET_PRIOR_STD, BIAS_PRIOR_STD = 10.0, 1.0, 1.0
 
 
 class Calibration(NamedTuple):
     slope: float
     offset_weight: float
-    bias: np.ndarray  # one an output
+    bias: np.ndarray  # one for each output
 
     def of(self, means: np.ndarray, offset: np.ndarray) -> np.ndarray:
         return self.slope * means + self.offset_weight * offset + self.bias

@@ -1,4 +1,4 @@
-"""The cuts that nodes may try, from a small sample of the rows, and each node's random draw of them.
+"""The thresholds (cuts) that nodes may try, from a small sample of the rows, and each node's random draw of them.
 
 Every draw is a hash of the seed and of a row's or a node's place, so a forest doesn't depend on the number of workers.
 """
@@ -25,12 +25,12 @@ _BLOCK_ROWS = 1_024
 class Candidates(NamedTuple):
     """Grid g belongs to column g // GRIDS."""
 
-    cuts: np.ndarray  # uint8 (grids, CUTS + 1): the highest code of each bin
-    bins: np.ndarray  # uint8 (grids, 256): each bin's bin
+    cuts: np.ndarray  # uint8 (grids, CUTS + 1): the highest bin index in each of the grid's intervals
+    bins: np.ndarray  # uint8 (grids, 256): the interval that each bin index falls in
     usable: np.ndarray  # the columns that aren't constant
     branches: np.ndarray  # bool (columns): whether missing values get the third branch
-    medians: np.ndarray  # the code that stands in for a missing value in the other columns
-    n_drawn: int  # columns a node
+    medians: np.ndarray  # the bin index that stands in for a missing value in the other columns
+    n_drawn: int  # columns for each node
 
     def draw(self, keys: np.ndarray) -> np.ndarray:
         """Grids (nodes, n_drawn): one from each of that many runs of the columns, which start anywhere."""

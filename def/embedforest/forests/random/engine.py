@@ -21,7 +21,7 @@ from embedforest.trees import Forest, Nodes
 from embedforest.trees.nodes import PER_NODE
 
 TREES, MOST_TREES, FEWEST_TREES = 200, 800, 20  # by default: for each output, over all outputs, and for each output
-ROWS_AT_ONCE = 1 << 22  # small shards grow several trees together, so that the worker group meets less often
+ROWS_AT_ONCE = 1 << 22  # small shards grow several trees together, so that the workers synchronise less often
 SCORED_VALUES = 1 << 25  # validation rows x trees that calibration and the curve read
 
 

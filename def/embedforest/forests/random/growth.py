@@ -1,7 +1,7 @@
 """Growing a few trees together, level by level, over rows that are sharded across a worker group.
 
-One pass over a worker's rows learns all the open nodes of a level. It takes them a batch at a time and the worker group
-adds up each batch's histograms, so the memory for them is the same at any depth. Every worker chooses the same splits.
+One pass over a worker's rows learns all the open nodes of a level. It takes them a batch at a time and the workers
+add up each batch's histograms, so the memory for them is the same at any depth. Every worker chooses the same splits.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from embedforest.forests.random.splits import (
 )
 from embedforest.runtime.worker_group import WorkerGroup
 
-HISTOGRAM_BYTES = 32 << 20  # of one batch, over the whole worker group
+HISTOGRAM_BYTES = 32 << 20  # of one batch, over all workers
 DRAWS = 4  # a node becomes a leaf when so many draws of columns have found no split
 LEAF_DIVISOR = 8_000  # the default leaf size is the rows over this, which keeps a tree near 16,000 leaves at most
 MIN_LEAF_SIZE = 4
@@ -56,7 +56,7 @@ class _Open(NamedTuple):
     depth: np.ndarray
     draws: np.ndarray
     span: np.ndarray  # (nodes, 2): its range of this worker's `order`
-    tally: np.ndarray  # (nodes, STATS), over the worker group
+    tally: np.ndarray  # (nodes, STATS), over all workers
 
     def take(self, which: np.ndarray | slice) -> "_Open":
         return _Open(*(array[which] for array in self))
@@ -99,7 +99,7 @@ class Grower:
         leaf_size = leaf_size_of(settings, self.n_rows)
         mixed = (total > 0) & (total < weight) if self.gini else True
         shallow = level.depth < (settings.max_depth or np.inf)
-        return (count > leaf_size) & mixed & shallow & (level.draws < DRAWS * bool(self.candidates.n_drawn))
+        return (count > leaf_size) & mixed & shallow & (level.draws < (DRAWS if self.candidates.n_drawn else 0))
 
     def _split(
         self, outcomes: np.ndarray, order: np.ndarray, nodes: _Open, n_nodes: int

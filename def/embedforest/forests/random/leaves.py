@@ -1,4 +1,4 @@
-"""Grown trees in the one format, with what Sift did to their leaves."""
+"""Grown trees in the tree format, with Sift's smoothing and logistic function applied to their leaves."""
 
 import numpy as np
 from scipy.special import expit, logit
@@ -23,7 +23,7 @@ def logistic(rates: np.ndarray, overall_rate: float, steepness: float) -> np.nda
 
 
 def _gain(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The weighted variance that parting two tallies removes."""
+    """The weighted variance that is removed by splitting rows into these two tallies."""
     difference = first[:, SUM] * second[:, WEIGHT] - second[:, SUM] * first[:, WEIGHT]
     weights = first[:, WEIGHT] * second[:, WEIGHT] * (first[:, WEIGHT] + second[:, WEIGHT])
     return difference**2 / np.maximum(weights, _TINY)

@@ -1,4 +1,4 @@
-"""The kernels of one level: count each node's rows into bins, choose its split, and part its rows.
+"""The kernels of one level: count each node's rows into bins, choose its split, and partition its rows.
 
 Layout. `bin_indices` is row-major, so all the columns that a node drew come with one fetch of the row. `order` lists
 the rows of a few trees; a node owns the range `spans[node]` of it, in ascending order. A node's histogram is (drawn

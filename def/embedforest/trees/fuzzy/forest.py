@@ -59,7 +59,7 @@ class FuzzySplits:
 
 
 class FuzzyForest:
-    """Trees over bin indices in which a split sends sigmoid(inverse width * (code - threshold)) of a row right.
+    """Trees over bin indices in which a split sends sigmoid(inverse width * (bin - threshold)) of a row right.
 
     A missing value takes its own branch wholly. Scores are within 1e-4 of the sum over every leaf, and have the same
     bits for one row as in any batch. It never changes, so threads may share it.
@@ -93,7 +93,7 @@ class FuzzyForest:
         """Raw scores, shape (rows, outputs), of a uint8 matrix in which 255 is missing and the rest are values."""
         if bin_indices.dtype != np.uint8 or bin_indices.shape[1:] != (self.n_columns,):
             raise InputError(
-                f"bin indices should be uint8 (rows, {self.n_columns}), but is {bin_indices.dtype} {bin_indices.shape}."
+                f"bin_indices should be uint8 (rows, {self.n_columns}), but is {bin_indices.dtype} {bin_indices.shape}."
             )
         like = _ONE_ROW if len(bin_indices) <= _FEW_ROWS else BLOCK
         return kernels.forward(self._structure, self._table, like, np.ascontiguousarray(bin_indices)) + self._base
