@@ -15,8 +15,8 @@ ROOT = Path(embedforest.__file__).parent
 MAX_MODULES = 15
 # Each folder or module imports only from itself and from those before it.
 ORDER = [
-    *("errors", "redaction", "fingerprints", "jit", "storage", "spec", "tables", "outputs"),
-    *("features", "tasks", "trees", "inspection", "model", "reporting"),
+    *("errors", "redaction", "fingerprints", "jit", "storage", "tables", "outputs"),
+    *("features", "spec", "tasks", "trees", "inspection", "model", "reporting"),
     *("runtime", "tracking", "serving", "forests", "network", "datasets", "selection", "sizing", "stages"),
     *("training", "retraining", "jobs", "commands", "cli", "__init__", "__main__"),
 ]

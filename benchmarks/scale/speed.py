@@ -80,7 +80,7 @@ def kernels(folder, device):
         features = fit_features(run, prepared)
         featuriser = features.schema()
         examples = example_readers(featuriser, parts_of(featurise(run, prepared, features), "fit"))[0]()
-    layout = plan_embedding(pipeline.network, featuriser, [], examples.encoded.bin_indices)
+    layout = plan_embedding(pipeline.network, featuriser.layout, [], examples.encoded.bin_indices)
     stepper = Stepper(DeepCrossing(pipeline.network, layout, featuriser).to(device), pipeline.network, "binary", 1, 1.0)
     model = stock.DeepCrossing(DENSE).to(device)
     adam, hashed = torch.optim.Adam(model.parameters(), fused=True), stock.featurise(table)

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -43,6 +43,20 @@ def _compiled(function: F, **options: Any) -> F:
     with suppress(RuntimeError):  # no folder is writable, so every process compiles for itself
         compiled.enable_caching()
     return cast(F, compiled)
+
+
+class Bound:
+    """A kernel with its first arguments fixed, for calls whose last argument always has the type of `like`.
+
+    It skips Numba's choice of a signature, which for tuples of many arrays takes microseconds.
+    """
+
+    def __init__(self, function: Any, *arguments: Any, like: Any) -> None:
+        self._rebuild = partial(Bound, function, *arguments, like=like)
+        self.call = partial(function.compile(tuple(map(numba.typeof, (*arguments, like)))), *arguments)
+
+    def __reduce__(self) -> tuple[Callable[[], "Bound"], tuple[()]]:
+        return self._rebuild, ()
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:

@@ -14,10 +14,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from embedforest import storage
 from embedforest.errors import InputError
+from embedforest.features.kinds import kind_settings
 
 MAX_COLUMNS = 4_000
 ROUNDS = 2_000
-KINDS = ("text", "category", "numeric", "timestamp")
 # Each forest engine's `Trainer`, by name so that no library is imported until its engine is used.
 ENGINES = {
     "lightgbm": "embedforest.forests.lightgbm_engine:LightGBM",
@@ -89,6 +89,9 @@ class Data(Section):
 
 
 class Features(Section):
+    model_config = ConfigDict(extra="allow")  # every registered kind of column has a list under its name
+    __pydantic_extra__: dict[str, Names] = Field(init=False)
+
     text: Names = []
     category: Names = []
     numeric: Names = []
@@ -103,7 +106,14 @@ class Features(Section):
 
     @property
     def columns(self) -> list[str]:
-        return [name for kind in KINDS for name in getattr(self, kind)]
+        return [name for kind in kind_settings() for name in self.listed(kind)]
+
+    def listed(self, kind: str) -> list[str]:
+        return getattr(self, kind, [])
+
+    @classmethod
+    def _keys(cls) -> list[str]:
+        return list(dict.fromkeys([*kind_settings(), *cls.model_fields]))
 
 
 class Network(Section):
@@ -251,8 +261,8 @@ class Pipeline(Section):
             raise ValueError("data.header names a column twice.")
         if len(features.columns) > MAX_COLUMNS:
             raise ValueError(f"features lists {len(features.columns):,} columns; the limit is {MAX_COLUMNS:,}.")
-        for kind in KINDS:
-            for name, times in Counter(getattr(features, kind)).items():
+        for kind in kind_settings():
+            for name, times in Counter(features.listed(kind)).items():
                 if times > 1:
                     raise ValueError(f"features.{kind} lists {name!r} {times} times.")
         if self.task == "ranking" and data.group is None:

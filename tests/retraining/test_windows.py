@@ -10,9 +10,9 @@ import pytest
 
 from embedforest import InputError
 from embedforest.jobs.schedule import next_firing
+from embedforest.retraining.partitions import Log
 from embedforest.retraining.window import inspect_window, parse_time, split_window, take_window
 from embedforest.spec import Retrain, load_pipeline
-from embedforest.tables.partitions import Log
 
 DAYS = [datetime(2024, 2, 24) + timedelta(day) for day in range(10)]
 

@@ -286,7 +286,7 @@ def network_job(folder, checkpoint=""):
         Examples(encoded_of(featuriser, t), weighted_labels_of(t))
         for t in (parts_of(featurised, k)[0].read() for k in ("fit", "valid"))
     )
-    layout = plan_embedding(settings, featuriser, features.vocabulary_sizes, train.encoded.bin_indices)
+    layout = plan_embedding(settings, featuriser.layout, features.vocabulary_sizes, train.encoded.bin_indices)
     rows = len(train.labelled.labels)
     return NetworkJob(
         "",

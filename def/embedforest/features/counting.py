@@ -1,9 +1,8 @@
 """Counting features: how often a key was seen, and its smoothed label rate.
 
-A key is a hash of one to three columns (whole texts, IDs or numbers). Its top bits name its feature cross, the columns
-it was made from, so one table holds every feature cross. Training rows are partitioned into folds, and a row reads the
-table through its fold's out-of-fold table, which leaves out that fold: see `folds.py`. Serving reads the out-of-fold
-table of all rows.
+A key is a hash of one to three columns (whole texts, IDs or numbers). Such a set of columns is a feature cross. A key's
+top bits name its cross, so one table holds them all. A training row reads counts that leave out its own fold (see
+`folds.py`), and serving reads the counts of all training rows.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,9 +17,7 @@ CROSS_SHIFT = np.uint64(52)
 
 @kernel
 def make_keys(value_hashes: np.ndarray, numbers: np.ndarray, crosses: np.ndarray) -> np.ndarray:
-    """Keys (rows, feature crosses). A feature cross lists up to three columns, fields first and then numbers, padded
-    with -1.
-    """
+    """Keys as (rows, crosses). A cross lists up to three columns, fields first and then numbers, padded with -1."""
     n_rows, n_fields = value_hashes.shape
     keys = np.empty((n_rows, len(crosses)), np.uint64)
     for i in range(n_rows):
@@ -95,12 +92,10 @@ def counting_features(
     entries: np.ndarray,
     fold_tables: np.ndarray,
 ) -> np.ndarray:
-    """For each entry and its out-of-fold table: the count, then each rate above the prior; NaN for a key that the
-    out-of-fold table never saw.
+    """By entry and out-of-fold table: the count, then each rate less the prior; NaN if the table never saw the key.
 
-    `totals` (folds, terms) sums every row; `visible` (out-of-fold tables, folds) says which folds each out-of-fold
-    table reads. Counts are scaled up to the whole log, and rates shrink as if `strength` more rows had the out-of-fold
-    table's own prior.
+    `totals` (folds, terms) sums every row, and `visible` (tables, folds) says which folds each table reads. Counts are
+    scaled up to the whole log, and rates shrink as if `strength` more rows had the table's own prior.
     """
     n_folds, n_terms = totals.shape
     fold_table_totals = np.zeros((len(visible), n_terms))
@@ -127,7 +122,7 @@ def counting_features(
 
 @kernel
 def read_counts(entries: np.ndarray, fold_tables: np.ndarray, table: np.ndarray, tabular: np.ndarray) -> None:
-    """Copy each row's features, as its out-of-fold table sees them, to the first columns of `plain`."""
+    """Copy each row's counting features from its out-of-fold table to the first columns of `tabular`."""
     width = table.shape[2]
     for i in range(entries.shape[0]):
         for k in range(entries.shape[1]):

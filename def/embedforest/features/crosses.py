@@ -7,9 +7,8 @@ import numpy as np
 
 MAX_SINGLES, MIN_REPEATS = 64, 8  # number columns tried as keys, and how many rows a value they need
 MAX_CROSSED_COLUMNS = 12  # the columns that are best alone, among which pairs and triples are tried
-# Gains are in chi-squared units. A feature cross with a number must beat the luckiest of 300 useless candidates.
-# Crosses of
-# IDs and texts pay even when each adds little, since the forest averages their noise; only duplicates are turned away.
+# Gains are in chi-squared units. A cross with a number must beat the luckiest of 300 useless candidates. Crosses of
+# IDs and texts help even when each adds little, since the forest averages their noise, so only duplicates are refused.
 NUMBER_GAIN, FIELD_GAIN = 14.0, 0.5
 _BLOCK = 2  # candidates counted at a time, so that their table stays small
 
@@ -27,9 +26,8 @@ def select_crosses(
 ) -> list[Cross]:
     """Every field by itself, then up to `limit` more feature crosses, by forward selection on a sample.
 
-    `counted` gives feature crosses' out-of-fold counting features (rows, feature crosses, 1 + targets). Each step takes
-    the feature cross that most improves a least-squares fit of the targets, given the columns `others` and the feature
-    crosses already taken.
+    `counted` gives out-of-fold counting features as (rows, crosses, 1 + targets). Each step takes the cross that most
+    improves a least-squares fit of the targets, given the columns `others` and the crosses already taken.
     """
     chosen: list[Cross] = [(field,) for field in range(n_fields)]
     singles = chosen + [(n_fields + column,) for column in _repeating_columns(numbers)]
@@ -41,9 +39,7 @@ def select_crosses(
         return ((columns - np.average(columns, axis=0, weights=weights)) * root).astype(np.float32)
 
     def columns_of(crosses: list[Cross]) -> np.ndarray:
-        """Two columns a feature cross: its log count, and its rate for the target (the first, when there are
-        several).
-        """
+        """Two columns for each cross: its log count, and its rate for the first target."""
         blocks = [counted(crosses[at : at + _BLOCK])[:, :, :2] for at in range(0, len(crosses), _BLOCK)]
         features = np.nan_to_num(np.concatenate(blocks, axis=1), copy=False)
         features[:, :, 0] = np.log1p(features[:, :, 0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from embedforest.features import overlap
 from embedforest.features.counting import find_entries, make_keys, read_counts
+from embedforest.features.layout import Layout
 from embedforest.features.linear import Terms, linear_score, make_terms
 from embedforest.features.quantising import count_bins, quantise
 from embedforest.features.rows import Inputs, Rows
@@ -57,9 +58,10 @@ class Tables(NamedTuple):
 
 @dataclass(frozen=True)
 class Featuriser:
-    """The tabular columns are: numbers, small one-hots and text overlap; then counting features and the linear score.
+    """Makes the columns of `layout`.
 
-    The last two are made from labels, so their tables hold one version an out-of-fold table (see `folds.py`).
+    Counting features and the linear score are made from labels, so their arrays have an axis of out-of-fold tables
+    (see `folds.py`).
     """
 
     inputs: Inputs
@@ -71,28 +73,41 @@ class Featuriser:
     vocabulary: np.ndarray  # int32 (entries)
     one_hots: np.ndarray  # int64 (columns, 2): a category and a rank in its vocabulary
     label_free_edges: np.ndarray  # float32 (label-free columns, 255)
-    counts: np.ndarray  # float32 (entries, out-of-fold tables, features a feature cross)
+    counts: np.ndarray  # float32 (entries, out-of-fold tables, features of a cross)
     term_kinds: np.ndarray  # bool: the kinds of term that the linear score uses
     linear_weights: np.ndarray  # float32 (buckets, out-of-fold tables, outputs)
     linear_base: np.ndarray  # float32 (out-of-fold tables, outputs)
     label_edges: np.ndarray  # float32 (columns made from labels, 255)
 
     @cached_property
-    def n_label_free(self) -> int:
-        overlaps = len(overlap.LENGTHS) * self.inputs.n_bags + len(overlap.MEASURES) * len(self.pairs)
-        return len(self.inputs.number_names) + len(self.one_hots) + overlaps * bool(self.with_overlap)
+    def layout(self) -> Layout:
+        return Layout(
+            self.inputs,
+            n_grams=len(self.gram_weights),
+            n_outputs=self.linear_base.shape[1],
+            one_hots=self.one_hots.tolist(),
+            pairs=self.pairs.tolist(),
+            with_overlap=bool(self.with_overlap),
+            crosses=self.crosses.tolist(),
+            features_a_cross=self.counts.shape[2],
+            n_linear=self.n_linear,
+        )
 
     @cached_property
+    def n_label_free(self) -> int:
+        return len([*self.layout.label_free()])
+
+    @property
     def n_counting(self) -> int:
         return len(self.crosses) * self.counts.shape[2]
 
     @cached_property
     def n_linear(self) -> int:
-        return self.linear_base.shape[1] * bool(self.term_kinds.any())
+        return self.linear_base.shape[1] if self.term_kinds.any() else 0
 
     @cached_property
     def n_columns(self) -> int:
-        return self.n_label_free + self.n_counting + self.n_linear
+        return len(self.layout.columns)
 
     @cached_property
     def bin_counts(self) -> np.ndarray:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from embedforest.features.text import mix
 
-FOLDS = 7  # with the out-of-fold table of all rows, one vector of eight floats
+FOLDS = 7  # with the table of all rows, that makes one vector of eight floats
 TIME_BUCKETS = 15
 
 
@@ -22,7 +22,7 @@ TIME_BUCKETS = 15
 class Folds:
     """Hash folds, or time buckets when there are `edges`."""
 
-    field: int | None = None  # rows that share this field's value share a fold; None partitions out units
+    field: int | None = None  # rows that share this field's value share a fold; with None, each unit draws its own
     by_group: bool = False  # the unit is a row's group, not the row
     edges: tuple[float, ...] | None = None  # where each time bucket after the first starts
     delay: float = 0.0  # how long after its row a label is known

@@ -18,11 +18,11 @@ from embedforest.jit import LINE_BYTES, inner_loop, kernel, prefetch
 KEY, BIN, WORD, BIGRAM, GRAM, MATCH, WORD_CROSS, TEXT_CROSS = range(8)
 START_PRIOR_STDS = np.array([0.2, 0.1, 0.4, 0.4, 0.4, 0.15, 0.4, 0.4], np.float32)
 BINS = 12
-MAX_WORDS, MAX_GRAMS, MAX_SHORT_WORDS, MAX_LONG_WORDS = 64, 256, 8, 24  # a text's first so many make terms
+MAX_WORDS, MAX_GRAMS, MAX_SHORT_WORDS, MAX_LONG_WORDS = 64, 256, 8, 24  # read from each text's start
 MAX_CROSSED_PAIRS = 3
 MAX_CELLS = 1 << 25  # buckets x lanes x outputs
 PASSES = 2
-TERMS_AHEAD = 16  # learning fetches a bucket so early, since most lie in no cache
+TERMS_AHEAD = 16  # learning prefetches a bucket this early, since most lie in no cache
 IDENTITY, LOGISTIC, SOFTMAX = range(3)
 
 
@@ -44,7 +44,7 @@ def make_terms(
     pairs: np.ndarray,
     used: np.ndarray,
 ) -> Terms:
-    """The terms of the kinds marked in `used`. The first len(levels) columns of `bin_indices` are binned."""
+    """The terms of the kinds marked in `used`. Only the first len(bin_counts) columns of `bin_indices` make terms."""
     spans, n_rows, pairs = tokens.spans, len(keys), pairs[:MAX_CROSSED_PAIRS]
     room = n_rows * (keys.shape[1] + len(bin_counts))
     for i in range(n_rows):
@@ -197,7 +197,7 @@ def _learn(
 
 
 class LinearModels:
-    """Lanes of linear models being fitted. `prior_stds` (lanes, kinds) is each kind of weight's prior deviation."""
+    """Lanes of linear models being fitted. `prior_stds` (lanes, kinds) holds the weights' prior standard deviations."""
 
     def __init__(self, link: int, base: np.ndarray, prior_stds: np.ndarray, n_terms: int) -> None:
         self.link, self.base = link, base.astype(np.float32)
@@ -224,7 +224,7 @@ def search_prior_stds(
     base: np.ndarray,
     held_out_loss: Callable[[np.ndarray], float],
 ) -> np.ndarray:
-    """A prior deviation for each kind of term, 0 for kinds that don't pay. Each pass tries a lane for every move.
+    """A prior standard deviation for each kind of term, 0 for kinds that don't help. Each trial gets a lane.
 
     Rows of weight 0 are held out and must come last; `held_out_loss` judges scores for all the rows.
     """

@@ -76,7 +76,7 @@ def find_word(grams: np.ndarray, word_starts: np.ndarray, word: int, begin: int,
 
 @kernel
 def overlap(tokens: Tokens, pairs: np.ndarray, weights: np.ndarray, tabular: np.ndarray, first_column: int) -> None:
-    """Write LENGTHS for each bag, then MEASURES for each pair, into `plain` from `first_column` on.
+    """Write LENGTHS for each bag, then MEASURES for each pair, into `tabular` from `first_column` on.
 
     One byte a gram marks which of the two texts holds it, so sets are compared without sorting or hashing.
     """

@@ -12,9 +12,7 @@ _SHARES = np.concatenate([_TAIL, np.linspace(0.02, 0.98, MAX_BINS - 1 - 2 * len(
 
 
 def quantile_edges(sample: np.ndarray) -> np.ndarray:
-    """For each column, 255 ascending bin edges padded with infinity. A value's code is the number of bin edges below
-    it.
-    """
+    """For each column, 255 ascending bin edges padded with infinity. A value's bin is how many lie below it."""
     edges = np.full((sample.shape[1], MAX_BINS), np.inf, np.float32)
     largest = np.finfo(np.float32).max
     by_column = np.ascontiguousarray(sample.T).clip(-largest, largest)
@@ -58,7 +56,7 @@ def quantise(values: np.ndarray, edges: np.ndarray, stack: np.ndarray, first: in
 
 
 def affine_scale(sample: np.ndarray, n_bins: int) -> np.ndarray:
-    """Each column's origin and bins a unit, as (2, columns): an even grid over all but its extreme values."""
+    """Each column's origin and bins per unit, as (2, columns): an even grid over all but its extreme values."""
     low, high = np.quantile(sample, [0.0005, 0.9995], axis=0)
     return np.stack([low, (n_bins - 1) / np.maximum(high - low, 1e-12)]).astype(np.float32)
 

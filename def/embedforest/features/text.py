@@ -82,7 +82,7 @@ def _gram(window: np.uint64, n_grams: int) -> np.int32:
 
 @inner_loop
 def _hash_bytes(value: np.ndarray) -> tuple[np.uint64, bool]:
-    """`_hash_id`'s quick half, small enough to be inlined. The flag says whether the hash needs no more thought."""
+    """`_hash_id`'s quick half, small enough to be inlined. The flag says whether the hash is final."""
     h, lowest = _SEED, np.uint8(255)
     for byte in value:
         h = (h ^ np.uint64(byte)) * _PRIME

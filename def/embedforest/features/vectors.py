@@ -1,7 +1,7 @@
 """Float sums in vector registers, as portable LLVM IR.
 
 Without fast-math the compiler won't vectorise a sum, and with it the order of additions could differ between
-machines, moving a value across a cut. Here the order is spelled out, so every CPU gives the same bits.
+machines, moving a value across a bin edge. Here the order is spelled out, so every CPU gives the same bits.
 """
 
 from typing import Any

@@ -5,15 +5,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from embedforest.features import linear, overlap
+from embedforest.features import linear
 from embedforest.features.embedding import EMBEDDING_BINS, Embedding
 from embedforest.features.featuriser import Featuriser
+from embedforest.features.layout import Layout
 from embedforest.features.quantising import MAX_BINS
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import FuzzyForest
 
-# Sources that mix many input columns, in other shares for each row. They count from the end of the input columns.
+# Sources that mix many input columns, in shares that differ by row. Negative numbers set them apart from inputs.
 MIXTURES = LINEAR, HEAD, NUMBERS = range(-3, 0)
 AnyForest = Forest | FuzzyForest
 
@@ -59,7 +60,7 @@ class Links:
         self.shares = self.even if shares is None else shares
 
     def to_inputs(self, values: np.ndarray) -> np.ndarray:
-        """Sum (..., the first so many columns) to (..., input columns), leaving out what is due to MIXTURES."""
+        """Sum (..., leading columns) to (..., input columns), leaving out what is due to MIXTURES."""
         used = (self.sources >= 0) & (self.columns < values.shape[-1])
         sources, firsts = np.unique(self.sources[used], return_index=True)
         sums = np.zeros((*values.shape[:-1], self.n_inputs))
@@ -75,11 +76,11 @@ class StackColumns:
         numbers = [name for _, name in inputs.number_sources]
         parts = [f"{part}({quoted(name)})" if part else quoted(name) for part, name in inputs.number_sources]
         names = [*map(quoted, inputs.fields), *parts]
-        # Fields, then numbers: what the featuriser calls columns.
+        # Fields, then numbers, as feature crosses number them.
         self.raw_columns = [
             StackColumn(name, (place[of],)) for name, of in zip(names, inputs.fields + numbers, strict=True)
         ]
-        self.columns = list(self._tabular(model.featuriser))
+        self.columns = list(self._tabular(model.featuriser.layout))
         if model.embedding is not None:
             self.columns += self._embedded(model.embedding)
         self.links = Links([each.sources for each in self.columns], len(self.inputs), model.averages.get("links"))
@@ -89,8 +90,8 @@ class StackColumns:
 
     def _term_sources(self, featuriser: Featuriser) -> list[tuple[int, ...]]:
         """For the linear score's groups of terms, in the order of `Mixtures.terms`."""
-        keys = [*featuriser.crosses] * int(featuriser.term_kinds[linear.KEY])
-        bins = self.columns[: featuriser.n_label_free] * int(featuriser.term_kinds[linear.BIN])
+        keys = [*featuriser.crosses] if featuriser.term_kinds[linear.KEY] else []
+        bins = self.columns[: featuriser.n_label_free] if featuriser.term_kinds[linear.BIN] else []
         texts = [[bag] for bag in range(featuriser.inputs.n_bags)] + [*featuriser.pairs[: linear.MAX_CROSSED_PAIRS]]
         hashed = [
             self._made("", *(self.raw_columns[raw_column] for raw_column in group if raw_column >= 0))
@@ -102,26 +103,12 @@ class StackColumns:
         sources = dict.fromkeys(source for each in of for source in each.sources)
         return StackColumn(f"{function}({', '.join(each.name for each in of)})", tuple(sources))
 
-    def _tabular(self, featuriser: Featuriser) -> Iterator[StackColumn]:
-        raw_columns, inputs = self.raw_columns, featuriser.inputs
-        yield from raw_columns[len(inputs.fields) :]
-        for category, rank in featuriser.one_hots:
-            yield self._made(f"is_commonest_{rank}" if rank else "is_rare", raw_columns[inputs.n_bags + category])
-        if featuriser.with_overlap:
-            yield from (self._made(length, bag) for bag in raw_columns[: inputs.n_bags] for length in overlap.LENGTHS)
-            for short, long in featuriser.pairs:
-                yield from (
-                    self._made(each.replace(" ", "_"), raw_columns[short], raw_columns[long])
-                    for each in overlap.MEASURES
-                )
-        width = featuriser.counts.shape[2]
-        terms = ["count", "rate"] if width == 2 else ["count", *(f"rate_{k}" for k in range(1, width))]
-        for cross in featuriser.crosses:
-            yield from (
-                self._made(term, *(raw_columns[raw_column] for raw_column in cross if raw_column >= 0))
-                for term in terms[:width]
-            )
-        yield from self._scores("linear_score", LINEAR, featuriser.n_linear)
+    def _tabular(self, layout: Layout) -> Iterator[StackColumn]:
+        for role, function, raw_columns, _ in layout.columns:
+            of = [self.raw_columns[raw_column] for raw_column in raw_columns if raw_column >= 0]
+            if role != "linear":
+                yield self._made(function, *of) if function else of[0]
+        yield from self._scores("linear_score", LINEAR, layout.n_linear)
 
     def _scores(self, name: str, mixture: int, size: int) -> list[StackColumn]:
         suffixes = [f"[{quoted(each)}]" for each in self.model.target.classes] if size > 1 else [""] * size

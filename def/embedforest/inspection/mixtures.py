@@ -27,12 +27,12 @@ def proportions(sizes: np.ndarray) -> np.ndarray:
 
 
 def _shares(parts: np.ndarray) -> np.ndarray:
-    """How a sum's parts divide the credit for what it leads to: those that push its way share by their size."""
+    """Each part's share of the credit for a sum: the parts with the sum's sign share it in proportion to their size."""
     return proportions(np.maximum(parts * np.sign(parts.sum(axis=-1, keepdims=True)), 0))
 
 
 class Mixtures:
-    """Of one block of rows. The linear score is a constant plus the sum of `linear`, and the head likewise."""
+    """For one block of rows. The linear score is a constant plus the sum of `linear`, and the head likewise."""
 
     def __init__(self, stack: StackColumns, rows: Rows) -> None:
         self.stack, self.model, self.rows = stack, stack.model, rows
@@ -125,13 +125,13 @@ class Mixtures:
         return sums - self.model.averages.get("head", 0.0)
 
     def numbers_to_inputs(self, values: np.ndarray) -> np.ndarray:
-        """Values of the units of the numbers' embedding, parted as `_shares` would part each unit's input."""
+        """Values of the units of the numbers' embedding, divided as `_shares` would divide each unit's input."""
         layer = self.layer
         assert layer is not None
         weights, dense = layer.number_weights, self._dense(layer)[:, : len(layer.number_weights)]
         summed, sizes, strengths = dense @ weights, np.abs(dense), np.abs(weights) + 1e-30
         sizes += ~sizes.any(axis=1, keepdims=True)
-        # What a term pushes the unit's way is half of: its size, plus its value times that way.
+        # A term's push in the unit's direction is (its size + its value x that direction) / 2.
         scaled = values / (sizes @ strengths + np.abs(summed))[:, None]
         of_values = (scaled * np.sign(summed)[:, None]) @ weights.T * dense[:, None]
         return self._dense_to_inputs(layer, scaled @ strengths.T * sizes[:, None] + of_values)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from embedforest.features.kinds import IdList, Remainder
+from embedforest.features.kinds.base import FieldKind
 from embedforest.features.rows import Inputs
 from embedforest.model.model import Model
 from embedforest.tables.names import plain_name
@@ -12,11 +14,12 @@ Changes = dict[str, str]  # for each column, what has changed about it
 
 
 def _readings(inputs: Inputs, columns: Iterable[str]) -> dict[str, str]:
-    """How each column is read. Of a column's two kinds, the one that takes fewer values counts."""
-    readings = dict.fromkeys(columns, "a text or ID") | dict.fromkeys(inputs.lists, "a list")
-    readings |= dict.fromkeys(inputs.text + inputs.category, "a text or ID") | dict.fromkeys(inputs.numeric, "a number")
-    time = f"a time in the format {inputs.time_format}" if inputs.time_format else "a time"
-    return readings | dict.fromkeys(inputs.timestamp, time)
+    """How each column is read. If it has two kinds, the stricter one counts."""
+    readings = dict.fromkeys(columns, FieldKind.expects)
+    for kind in sorted(inputs.kinds, key=lambda each: not isinstance(each, IdList)):
+        if not isinstance(kind, Remainder):
+            readings |= dict.fromkeys(kind.columns, kind.expects)
+    return readings
 
 
 def columns_read_alike(old: Inputs, new: Inputs) -> list[str]:
@@ -30,7 +33,7 @@ def changed_inputs(old: Model, new: Model) -> Changes:
     changes = {}
     for name, reading in _readings(new.featuriser.inputs, new.columns).items():
         was = before.get(plain_name(name))
-        takes_more = reading == "a list" or (reading == "a text or ID" and was != "a list")
+        takes_more = reading == IdList.expects or (reading == FieldKind.expects and was != IdList.expects)
         if was is None:
             changes[name] = f"{name!r} is a new column, which callers must send"
         elif reading != was and not takes_more:

@@ -37,7 +37,7 @@ def each_call_us(function: Callable[[Any], object], arguments: Sequence[Any]) ->
 
 
 def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[str, float]:
-    """Microseconds a row: one row at a time, the whole table at once, and a forest's share of that.
+    """Microseconds per row: one row at a time, the whole table at once, and a forest's share of that.
 
     `forest_us` is the paper's T2, and `embedding_us` (T1) is all the rest, from Arrow columns to the stacking vector.
     """

@@ -13,10 +13,12 @@ import pyarrow as pa
 from embedforest.errors import InputError
 from embedforest.features.embedding import Embedding, stack_encoded, stack_rows
 from embedforest.features.featuriser import Encoded, Featuriser
+from embedforest.features.kinds import Numeric, Remainder
 from embedforest.features.rows import Rows
 from embedforest.inspection.columns import AnyForest, StackColumns
 from embedforest.inspection.explanation import Explanation, explain_in_blocks
 from embedforest.inspection.mixtures import Mixtures
+from embedforest.jit import Bound
 from embedforest.model.terms.base import Batch, OtherColumns, Term
 from embedforest.model.terms.forest import ForestTerm
 from embedforest.storage import Arrays
@@ -52,11 +54,8 @@ class Scorer(ABC):
     def _only_numeric(self) -> list[str]:
         """The numeric columns, unless one of them is also read in another way."""
         inputs = self.featuriser.inputs
-        return (
-            inputs.numeric
-            if set(inputs.numeric).isdisjoint(inputs.fields + inputs.timestamp + self.other_columns)
-            else []
-        )
+        others = [name for kind in inputs.kinds if not isinstance(kind, Numeric | Remainder) for name in kind.columns]
+        return inputs.numeric if set(inputs.numeric).isdisjoint(others + self.other_columns) else []
 
     @property
     def classes(self) -> list[str]:
@@ -115,7 +114,10 @@ class Scorer(ABC):
         rows, other = self.featuriser.inputs.pack_one(row), {}
         for name in self.other_columns:
             other[name] = [row[name] if name in row else match_keys(row, self.columns, "The row")[name]]
-        return self.target.prediction(self.raw_scores(rows, other))
+        return self.target.prediction(self._one_raw_score(rows, other))
+
+    def _one_raw_score(self, row: Rows, other: OtherColumns) -> np.ndarray:
+        return self.raw_scores(row, other)
 
 
 @dataclass(frozen=True, repr=False)
@@ -175,6 +177,15 @@ class Model(Scorer):
 
     def raw_scores(self, rows: Rows, other: OtherColumns) -> np.ndarray:
         return self.score(self.batch(rows, other))
+
+    @cached_property
+    def _stack_one(self) -> Bound:
+        inputs = self.featuriser.inputs
+        like = inputs.pack_one(dict.fromkeys(inputs.columns))
+        return Bound(stack_rows, self.featuriser.tables, self.embedding, self.embedding_scale, like=like)
+
+    def _one_raw_score(self, row: Rows, other: OtherColumns) -> np.ndarray:
+        return self.score(Batch(self.featuriser, other, *self._stack_one.call(row)))
 
     @cached_property
     def _stack(self) -> StackColumns:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from embedforest.features.counting import CROSS_SHIFT
+from embedforest.features.kinds import KINDS
 from embedforest.features.linear import START_PRIOR_STDS
 from embedforest.features.quantising import MAX_BINS
 from embedforest.features.vectors import LANES
@@ -32,6 +33,7 @@ def _check_settings(model: Model) -> None:
     kinds = [inputs.text, inputs.lists, inputs.category, inputs.numeric, inputs.timestamp]
     for names in (target.classes, *kinds, inputs.caseless, inputs.precise, *inputs.headers):
         require(isinstance(names, list) and all(isinstance(name, str) for name in names), "a list of names")
+    require(set(inputs.added) <= {kind.name for kind in KINDS}, "a kind of column")
     require(isinstance(inputs.time_format, str | None), "time_format")
     require(set(inputs.precise) <= set(inputs.numeric) and isinstance(inputs.sorts_lists, bool), "inputs")
     require(set(inputs.id_types.values()) <= set(ID_TYPES), "id_types")

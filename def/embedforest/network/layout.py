@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from embedforest import spec
 from embedforest.features.embedding import EMBEDDING_BINS, Embedding
-from embedforest.features.featuriser import Featuriser
+from embedforest.features.layout import Layout
 from embedforest.features.quantising import MISSING
 from embedforest.features.rows import Inputs
 from embedforest.features.vectors import LANES
@@ -17,11 +17,11 @@ MAX_DOTTED = 8  # dot products are taken among the first so many embeddings
 
 
 def plan_embedding(
-    settings: spec.Network, featuriser: Featuriser, vocabulary_sizes: list[int], sample_bin_indices: np.ndarray
+    settings: spec.Network, tabular: Layout, vocabulary_sizes: list[int], sample_bin_indices: np.ndarray
 ) -> Embedding:
-    inputs = featuriser.inputs
-    id_columns = np.setdiff1d(np.arange(len(inputs.category)), featuriser.one_hots[:, 0])
-    sizes = [len(featuriser.gram_weights)] * inputs.n_bags + [vocabulary_sizes[column] + 1 for column in id_columns]
+    inputs = tabular.inputs
+    id_columns = np.setdiff1d(np.arange(len(inputs.category)), [category for category, _ in tabular.one_hots])
+    sizes = [tabular.n_grams] * inputs.n_bags + [vocabulary_sizes[column] + 1 for column in id_columns]
     dense_columns, dense_values = _dense_tables(sample_bin_indices)
     n_numbers = int(np.searchsorted(dense_columns, len(inputs.number_names)))
     if not sizes:
@@ -31,7 +31,7 @@ def plan_embedding(
     n_embeddings = len(sizes) + bool(n_numbers)
     width = settings.width or int(np.clip(EMBEDDED_COLUMNS // n_embeddings // LANES * LANES, LANES, 32))
     pairs = list(combinations(range(min(n_embeddings, MAX_DOTTED) * settings.dot_products), 2))
-    n_head, n_stacked = featuriser.linear_base.shape[1] * settings.head, n_embeddings * width + len(pairs)
+    n_head, n_stacked = tabular.n_outputs * settings.head, n_embeddings * width + len(pairs)
     return Embedding(
         table=np.zeros((sum(sizes), width), np.float32),
         first_rows=np.cumsum([0, *sizes])[:-1],

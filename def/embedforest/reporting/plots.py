@@ -25,7 +25,7 @@ def figures(report: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _label(report: Mapping[str, Any], name: str) -> str:
-    return name + " (served)" * (name == report["served"])
+    return f"{name} (served)" if name == report["served"] else name
 
 
 def _learning_curves(axes: Any, report: Mapping[str, Any]) -> None:
@@ -43,12 +43,12 @@ def _learning_curves(axes: Any, report: Mapping[str, Any]) -> None:
 
 def _loss_against_latency(axes: Any, report: Mapping[str, Any]) -> None:
     for number, (name, entry) in enumerate(report["models"].items()):
-        if cuts := [cut for cut in report["loss_by_trees"] if cut["model"] == name]:
-            axes.plot(*([cut[key] for cut in cuts] for key in ("one_row_p50_us", "loss")), ".:", color=f"C{number}")
+        if points := [point for point in report["loss_by_trees"] if point["model"] == name]:
+            axes.plot(*([each[key] for each in points] for key in ("one_row_p50_us", "loss")), ".:", color=f"C{number}")
         at = entry["latency"]["one_row_p50_us"], entry["loss"]
         axes.plot(*at, "o", markersize=9, color=f"C{number}", label=_label(report, name))
     axes.set_xlim(left=0)
-    axes.set(title="Loss against latency; dots are cuts of a forest", xlabel="µs for one row, median")
+    axes.set(title="Loss against latency; dots are a forest with fewer trees", xlabel="µs for one row, median")
     axes.set_ylabel(f"test {report['loss']}")
 
 

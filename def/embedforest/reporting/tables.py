@@ -17,7 +17,7 @@ def model_rows(report: Mapping[str, Any]) -> list[Row]:
         low, high = model["relative_loss_interval"]
         rows.append(
             {
-                "model": name + " *" * (name == report["served"]),
+                "model": f"{name} *" if name == report["served"] else name,
                 report["loss"]: model["loss"],
                 "relative": model["relative_loss"],
                 "95% interval": f"{low:.2f}-{high:.2f}",
@@ -59,7 +59,7 @@ def cell(title: str, value: Any) -> str:
 
 
 def print_table(rows: Sequence[Row], caption: str = "") -> None:
-    """To standard output, never wrapped or cut."""
+    """To standard output, never wrapped or shortened."""
     titles = list(dict.fromkeys(title for row in rows for title in row))
     table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left", pad_edge=False)
     for title in titles:

@@ -1,6 +1,6 @@
 """Refusing partitions that are half written, or whose volume or labels are far from their neighbours'.
 
-The gate can't be left to catch these, since the newest partitions are its own test rows.
+The gate would miss these, since the newest partitions are its own test rows.
 """
 
 import re
@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from embedforest import storage
 from embedforest.datasets.canonical import labels_of
+from embedforest.retraining.partitions import Partition
 from embedforest.spec import Pipeline
 from embedforest.tables.columns import as_numbers
-from embedforest.tables.partitions import Partition
 from embedforest.tables.sources import SourceFile, check_columns, first_rows, naming, partition_pieces, read_piece
 from embedforest.tasks.classification import MAX_CLASSES
 from embedforest.tasks.registry import TASKS
@@ -108,7 +108,7 @@ def _far_off(count: np.ndarray, expected: np.ndarray, ratio: float) -> np.ndarra
 def anomalies(
     pipeline: Pipeline, partitions: Sequence[Partition], files: Sequence[Sequence[SourceFile]], sized: Sequence[bool]
 ) -> list[str]:
-    """A cause for each partition that is far from its neighbours' median. Volume counts only for those `sized`."""
+    """A message for each partition that is far from its neighbours' median. Only `sized` ones are judged by volume."""
     settings, label = pipeline.retrain, pipeline.data.label
     every_file = [file for own in files for file in own]
     check_columns(every_file, pipeline.data.columns)

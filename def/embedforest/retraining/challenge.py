@@ -38,11 +38,11 @@ Jobs = list[tuple[Part, np.ndarray]]  # test parts, and which of their rows coun
 
 class Verdict(NamedTuple):
     checks: list[Check]
-    model: Model  # the one to register: with its counts caught up, if it passed and that pays
+    model: Model  # the one to register: with its counts caught up, if it passed and that lowers its loss
     rows: Jobs
     notes: list[str]
     catch_up: dict[str, float]  # the loss on the gate's rows `without` and `with` the counts of the rows before them
-    changes: Mapping[str, str] = {}  # to columns, where only the two models' scores show them
+    changes: Mapping[str, str] = {}  # changes to columns that only the two models' scores reveal
 
     @property
     def passed(self) -> bool:
@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
 
 
 class _Defender(NamedTuple):
-    """The champion as it enters the contest."""
+    """The champion, with the rows on which it is compared with the challenger."""
 
     model: Model
     prepared: Prepared  # the challenger's rows, in the columns that this model reads
@@ -150,7 +150,7 @@ class Challenge:
         defender = self._defender(champion) if champion else None
         masks = defender.masks if defender else self._every_row()
         if _count(masks) < gate.MIN_ROWS:
-            unseen_by = " that the champion didn't learn from" * bool(defender)
+            unseen_by = " that the champion didn't learn from" if defender else ""
             reason = f"there are {_count(masks)} test rows{unseen_by}, and the gate needs {gate.MIN_ROWS}"
             return Verdict([Check("rows", False, reason)], challenger, [], [], {})
         return self.run.step("gate", partial(self._compete, challenger, defender, masks))

@@ -15,7 +15,7 @@ from embedforest.tables.times import epoch_seconds, epoch_unit_of
 from embedforest.tracking.registry import accepted_columns, download_artifact, load
 
 HISTORY_TAG, AS_OF_TAG, PROFILED_TAG = "history", "as_of", "profiled"
-ARTIFACTS = "retraining"  # the folder of a retraining run's run that holds the next four
+ARTIFACTS = "retraining"  # the MLflow artifact folder that holds the next four
 AS_TRAINED, SEEN_ROWS, NETWORK, PROFILE = "model_before_catch_up", "seen_rows", "network", "profile.json"
 
 
@@ -52,7 +52,7 @@ class History:
 
 
 def age_of(version: Any, as_of: datetime | None) -> timedelta:
-    """By the clock; but between two runs that were both given `--as-of`, by those times."""
+    """Measured by the clock, or by the `--as-of` times if both runs were given one."""
     if as_of and AS_OF_TAG in version.tags:
         return as_of - datetime.fromisoformat(version.tags[AS_OF_TAG])
     return (as_of or datetime.now(UTC)) - datetime.fromtimestamp(version.creation_timestamp / 1_000, UTC)

@@ -18,7 +18,7 @@ from embedforest.retraining.catch_up import keys_of
 from embedforest.retraining.profiles import Period, Profile, number_period
 
 MIN_EXPECTED_ROWS = 40  # fewer that fail to appear may be chance
-DENSE_FALL, SPARSE_FALL = 2.5, 20.0  # the factor by which a share must fall: from over a half, and from less
+DENSE_FALL, SPARSE_FALL = 2.5, 20.0  # the factor by which a share must fall, if it was over a half and if not
 # The factor by which numbers must move: if their spread moves too, if it doesn't, and if they follow the calendar.
 RESCALED, SHIFTED, CALENDAR = 3.0, 10.0, 500.0
 STEADY_PERIODS, COMMONEST_IDS = 3, 10
@@ -28,7 +28,11 @@ Periods = Sequence[Period]
 
 
 def _newly_odd(old: Periods, new: Periods, is_odd: Callable[[Period], bool]) -> list[Period]:
-    """The newest period if the champion met none like it; or most of the window, unless the champion's ended so."""
+    """The odd periods that count as a change.
+
+    All of them count if they are most of the window and the champion's newest period wasn't odd. Otherwise the newest
+    counts, if none of the champion's was odd.
+    """
     odd = [period for period in new if is_odd(period)]
     if 2 * len(odd) > len(new) and not is_odd(old[-1]):
         return odd

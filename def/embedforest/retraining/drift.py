@@ -8,15 +8,14 @@ import pyarrow.compute as pc
 
 from embedforest.datasets.parts import Part, field_name, matrix_of, packed_rows, table_of
 from embedforest.features.featuriser import Featuriser
+from embedforest.features.kinds.base import FieldKind
 from embedforest.features.rows import Inputs
 from embedforest.reporting.tables import Row
-from embedforest.tables.columns import ITEM_SEPARATOR, decoded
+from embedforest.tables.columns import decoded
 
 SAMPLE_ROWS, BINS = 50_000, 10
 TRIALS = 3  # stretches of the training rows that show how far a column moves without drift
-MAX_PSI, MAX_MISSING_CHANGE, MAX_UNSEEN_CHANGE = 0.2, 0.05, 0.2  # beyond chance; past any, a column has drifted
-HOUR = 1  # of a timestamp's parts, the only one that needn't move as the window does
-WHOLE_DAYS = 3  # over fewer dates, the hours show only where the rows were cut
+MAX_PSI, MAX_MISSING_CHANGE, MAX_UNSEEN_CHANGE = 0.2, 0.05, 0.2  # drift is any of these, beyond chance
 
 
 def sample_of(jobs: Sequence[tuple[Part, np.ndarray | None]]) -> pa.Table:
@@ -55,17 +54,9 @@ def _number_figures(before: np.ndarray, after: np.ndarray) -> Row:
     return missing | {"psi": stability_index(*dense)}
 
 
-def _tokens(column: pa.Array, kind: str) -> pa.Array:
-    if kind == "text":
-        column = pc.utf8_split_whitespace(pc.utf8_lower(column)).flatten()
-    elif kind == "list":
-        column = pc.split_pattern(column, ITEM_SEPARATOR).flatten()
-    return column.filter(pc.not_equal(column, ""))
-
-
-def _field_figures(before: pa.Array, after: pa.Array, kind: str) -> Row:
+def _field_figures(before: pa.Array, after: pa.Array, kind: FieldKind) -> Row:
     """The bins are the commonest IDs or words, and all the rest."""
-    old, new = _tokens(before, kind), _tokens(after, kind)
+    old, new = (tokens.filter(pc.not_equal(tokens, "")) for tokens in map(kind.tokens, (before, after)))
     values, counts = old.value_counts().flatten()
     common = values.take(np.argsort(-counts.to_numpy(), kind="stable")[:BINS])
     bins = (pc.index_in(each, common).fill_null(BINS).to_numpy() for each in (old, new))
@@ -103,26 +94,26 @@ def _has_drifted(row: Row, trials: Sequence[Row], size: int) -> bool:
 def _figures(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:
     inputs, samples, rows = featuriser.inputs, (training, newest), []
     entries = featuriser.parts(packed_rows(newest, len(inputs.fields))).entries
-    for field, name in enumerate(inputs.fields):
-        kind = "text" if field < len(inputs.text) else "list" if field < inputs.n_bags else "category"
+    for field, (name, kind) in enumerate(zip(inputs.fields, inputs.field_kinds, strict=True)):
         before, after = (decoded(sample[field_name(field)]) for sample in samples)
-        rows.append({"column": name, "kind": kind} | _field_figures(before, after, kind))
-        if kind == "category":
+        rows.append({"column": name, "kind": kind.drift_name or kind.name} | _field_figures(before, after, kind))
+        if field >= inputs.n_bags:
             present = pc.not_equal(after, "").to_numpy(zero_copy_only=False)
             rows[-1]["unknown_to_model"] = float((entries[present, field] == 0).sum() / max(present.sum(), 1))
-    numbers = [matrix_of(sample, "numbers", np.float32) for sample in samples]
-    places = {(name, "numeric"): place for place, name in enumerate(inputs.numeric)}
-    places |= {(name, "timestamp"): len(inputs.numeric) + 3 * k + HOUR for k, name in enumerate(inputs.timestamp)}
-    for (name, kind), place in places.items():
-        before, after = (each[:, place] for each in numbers)
-        rows.append({"column": name, "kind": kind} | _number_figures(before, after))
-        if kind == "timestamp" and min(len(np.unique(each[:, place - HOUR])) for each in numbers) < WHOLE_DAYS:
-            rows[-1]["psi"] = 0.0
+    numbers, at = [matrix_of(sample, "numbers", np.float32) for sample in samples], 0
+    for of_numbers, name in ((kind, name) for kind in inputs.number_kinds for name in kind.columns):
+        end = at + len([*of_numbers.parts(name)])
+        parts, at = [each[:, at:end] for each in numbers], end
+        if of_numbers.drift_part is not None:
+            figures = _number_figures(*(each[:, of_numbers.drift_part] for each in parts))
+            if not all(map(of_numbers.can_show_drift, parts)):
+                figures["psi"] = 0.0
+            rows.append({"column": name, "kind": of_numbers.name} | figures)
     return rows
 
 
 def drift_rows(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:
-    """One row a column, from samples of prepared rows. No value of the log appears in them."""
+    """One row for each column, from samples of prepared rows. No value of the log appears in them."""
     rows = _figures(featuriser, training, newest)
     trials = [_figures(featuriser, *pair) for pair in _trials(training, len(newest))]
     for row, *own in zip(rows, *trials, strict=True):

@@ -19,7 +19,7 @@ from embedforest.tasks.target import Target, WeightedLabels
 CHALLENGER, CHAMPION, CONSTANT = "challenger", "champion", "constant"
 MIN_ROWS = 30  # a bootstrap of fewer says nothing
 TIMING_ROUNDS = 5
-# A challenger is as good as the champion up to this relative loss; or up to the second, if that may be chance.
+# The relative loss up to which a challenger counts as being as good as the champion: always, and if it may be chance.
 AS_GOOD, AS_GOOD_BY_CHANCE = 100.25, 101.0
 
 
@@ -39,7 +39,7 @@ def one_row_latencies(models: Mapping[str, Model], sample: pa.Table) -> dict[str
 
 
 def columns_check(changes: Changes, name: str = "columns") -> Check:
-    """It fails, for changes that the user hasn't accepted."""
+    """A failed check, which lists the changes that the user hasn't accepted."""
     flags = " ".join(f"--accept {shlex.quote(column)}" for column in changes)
     return Check(name, False, f"{'; '.join(changes.values())}. If that is intended, run retrain with {flags}")
 

@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 from embedforest.features.rows import Inputs
 from embedforest.retraining.window import Window
 from embedforest.spec import Data
-from embedforest.tables.columns import as_numbers, as_seconds
+from embedforest.tables.columns import as_seconds
 from embedforest.tables.sampling import spread_sample
 
 NEWEST_PARTITIONS, SPREAD_PARTITIONS = 7, 12  # those that are sampled
-STRETCHES, STRETCH_ROWS = 10, 200  # a log without partitions is cut into up to so many periods, of at least this size
+STRETCHES, STRETCH_ROWS = 10, 200  # a log without partitions has at most this many periods, of at least this size
 MIN_ROWS = 30
 MAX_VOCABULARY = 300
 
@@ -80,11 +80,9 @@ def _field_period(strings: pa.Array, is_category: bool) -> Period:
 
 
 def _period(inputs: Inputs, name: str, table: pa.Table) -> Period:
-    if name in inputs.numeric:
-        return number_period(as_numbers(table[name], name))
-    if name in inputs.timestamp:
-        seconds = as_seconds(table[name], name, inputs.time_format, epoch=True, unit=inputs.epoch_units.get(name))
-        return number_period(seconds)._replace(size=None, spread=None)
+    if kind := next((kind for kind in inputs.number_kinds if name in kind.columns), None):
+        period = number_period(kind.values(table, name))
+        return period if kind.keeps_scale else period._replace(size=None, spread=None)
     return _field_period(inputs.strings(table[name], inputs.fields.index(name)), name in inputs.category)
 
 

@@ -22,7 +22,8 @@ def explanation(verdict: Verdict) -> str:
     lines = [f"{row['result']}  {row['check']}: {row['reason']}." for row in gate_rows(verdict)] + verdict.notes
     if losses := verdict.catch_up:
         lines.append(
-            f"Counting the rows before the gate's takes the loss from {losses['without']:.5g} to {losses['with']:.5g}."
+            f"Loss on the gate's rows: {losses['without']:.5g} as trained, and {losses['with']:.5g} with newer rows "
+            "added to the counting features. They are added only if that lowers it."
         )
     return "\n".join(lines)
 

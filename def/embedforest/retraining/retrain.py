@@ -62,7 +62,7 @@ from embedforest.training.pipeline import begin, conclude, open_run, train_stage
 WORK = "_tick"  # the run folder, which is kept only after a failure
 WAIT_SECONDS = 2.0
 DAY = timedelta(days=1)
-DECIDING = {"network", "catch_up", "gate"}  # the other `retrain` settings choose the files, or the time to fire
+DECIDING = {"network", "catch_up", "gate"}  # the other `retrain` settings choose the files, or the schedule
 Outcome = dict[str, Any]
 
 
@@ -84,7 +84,7 @@ def retrain(
     folder, end = retraining_folder(pipeline, file, out), parse_time(as_of, pipeline) if as_of else None
     with _turn(folder, wait=end is not None) as ours:
         if not ours:
-            print(f"Another retraining run is running in {folder}, so this one does nothing.")
+            print(f"Another retraining run is in progress in {folder}, so this one does nothing.")
             return {"status": "busy"}
         check_retraining_folder(f"{folder}/tick.json", f"{folder}/{WORK}")
         outcome = _retrain_once(pipeline, folder, end)
@@ -97,7 +97,7 @@ def retrain(
 
 
 def _require_young_champion(pipeline: Pipeline, as_of: datetime | None) -> None:
-    """A rejection is no failure, but a long run of them must not go unnoticed."""
+    """A rejection is not a failure, but a long series of them must not go unnoticed."""
     holder, limit = Versions(pipeline.name).champion(), pipeline.retrain.max_champion_age
     if holder and limit and (age := age_of(holder, as_of)) > limit:
         raise RunError(
@@ -109,7 +109,7 @@ def _require_young_champion(pipeline: Pipeline, as_of: datetime | None) -> None:
 
 @contextmanager
 def _turn(folder: str, wait: bool) -> Iterator[bool]:
-    """A running retraining run stands in for one that is due now, but not for a backfill, which therefore waits."""
+    """A run in progress makes one that is due now needless. A backfill is still needed, so it waits."""
     with ExitStack() as held:
         while True:
             try:
@@ -158,11 +158,9 @@ def _splits(pipeline: Pipeline, window: Window, champion: Champion | None) -> Sp
     """A pipeline that lists no features takes the champion's, so that a promotion never asks callers for more."""
     if champion and not pipeline.features.columns and pipeline.data.label not in champion.model.columns:
         inputs = champion.model.featuriser.inputs
-        kinds = {"text": inputs.text, "category": inputs.lists + inputs.category}
-        kinds |= {"numeric": inputs.numeric, "timestamp": inputs.timestamp}
         with suppress(InputError):  # a column has gone, so they are typed afresh
             check_columns(window.files["train"], inputs.columns)
-            pipeline = pipeline.model_copy(update={"features": pipeline.features.model_copy(update=kinds)})
+            pipeline = pipeline.model_copy(update={"features": pipeline.features.model_copy(update=inputs.listed())})
     old = champion.history if champion else None
     return split_window(pipeline, window, [old.learned_until, old.trained_until] if old and old.order else [])
 

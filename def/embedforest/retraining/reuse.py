@@ -25,6 +25,7 @@ from embedforest.features import counting, overlap
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds
+from embedforest.features.layout import TabularColumn
 from embedforest.fingerprints import digest
 from embedforest.model.baseline import DeepLayers
 from embedforest.retraining.catch_up import keys_of
@@ -63,26 +64,31 @@ def names_of(prepared: Prepared, featuriser: Featuriser, layout: Embedding) -> N
     ids = [_id_keys(featuriser, column) for column in range(len(inputs.category))]
     grams = np.arange(inputs.n_bags * len(featuriser.gram_weights), dtype=np.uint64)
     embedded = [ids[column] for column in layout.id_columns]
-    overlaps = [f"length {k}" for k in range(len(overlap.LENGTHS) * inputs.n_bags)]
-    overlaps += [f"{measure} {pair}" for pair in featuriser.pairs.tolist() for measure in overlap.MEASURES]
-    tabular = [
-        *(f"number {name}" for name in inputs.number_names),
-        *(f"is {ids[column][min(rank, len(ids[column]) - 1)]}" for column, rank in featuriser.one_hots),
-        *overlaps * bool(featuriser.with_overlap),
-        *(f"count {cross} {term}" for cross in featuriser.crosses.tolist() for term in terms),
-        *(f"linear {output}" for output in range(featuriser.n_linear)),
-    ]
+
+    def name_of(column: TabularColumn) -> str:
+        """Saved networks hold these names, so they must never change."""
+        role, _, of, part = column
+        match role:
+            case "number":
+                return f"number {inputs.number_names[of[0] - len(inputs.fields)]}"
+            case "one_hot":
+                keys = ids[of[0] - inputs.n_bags]
+                return f"is {keys[min(part, len(keys) - 1)]}"
+            case "length":
+                return f"length {of[0] * len(overlap.LENGTHS) + part}"
+            case "overlap":
+                return f"{overlap.MEASURES[part]} {of}"
+            case "counting":
+                return f"count {of} {terms[part]}"
+            case "linear":
+                return f"linear {part}"
+
+    tabular = [name_of(featuriser.layout.columns[column]) for column in layout.dense_columns]
     flags = np.diff(layout.dense_columns, prepend=-1) == 0  # a column's second input says that it is missing
     return Names(
         np.concatenate([grams, *embedded]),
         np.concatenate([grams, *(np.full_like(keys, keys[0]) for keys in embedded)]),
-        np.array(
-            [
-                tabular[column] + " missing" * bool(flag)
-                for column, flag in zip(layout.dense_columns, flags, strict=True)
-            ],
-            str,
-        ),
+        np.array([f"{name} missing" if flag else name for name, flag in zip(tabular, flags, strict=True)], str),
     )
 
 

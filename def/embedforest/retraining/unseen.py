@@ -86,9 +86,8 @@ def seen_rows(run: Run, prepared: Prepared, progress: Progress) -> storage.Array
 
 
 def rows_not_in(run: Run, prepared: Prepared, seen: storage.Arrays, progress: Progress) -> Masks:
-    """Rows may share their inputs. While a seen row is still in its place, its twins are known to be other rows.
-
-    Once it has moved, any of them might be it, so none is used.
+    """Rows may share their inputs. While a seen row is still in its place, rows with the same inputs are known to be
+    other rows. Once it has moved, any of them might be it, so none is used.
     """
     test = parts_of(prepared, "test")
     parts = test + parts_of(prepared, "train", "valid")

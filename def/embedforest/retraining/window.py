@@ -9,9 +9,9 @@ import numpy as np
 
 from embedforest.errors import InputError
 from embedforest.retraining.anomalies import anomalies, half_written
+from embedforest.retraining.partitions import EPOCH, Log, Partition
 from embedforest.runtime.progress import say
 from embedforest.spec import Pipeline
-from embedforest.tables.partitions import EPOCH, Log, Partition
 from embedforest.tables.sources import SourceFile
 from embedforest.training.checks import files_of
 
@@ -51,7 +51,7 @@ def parse_time(text: str, pipeline: Pipeline) -> datetime:
 
 def _refuse(causes: Sequence[str], remedy: str) -> None:
     if causes:
-        shown = [*causes[:10], *[f"and {len(causes) - 10} more"] * (len(causes) > 10)]
+        shown = [*causes[:10], f"and {len(causes) - 10} more"] if len(causes) > 10 else causes
         raise InputError("The retraining run's data is refused:\n  " + "\n  ".join(shown) + f"\n{remedy}")
 
 
@@ -69,14 +69,13 @@ def _choose(pipeline: Pipeline, log: Log, as_of: datetime | None) -> tuple[list[
         partitions = list(log.partitions.values())
     partitions = [partition for partition in partitions if partition.start.date() not in settings.skip]
     unfinished = half_written(partitions)
-    # A partition whose period hasn't ended is expected to be unfinished. Only a retraining run without a window meets
-    # one.
+    # A partition whose period hasn't ended is expected to be unfinished. Only a run without a window meets one.
     partitions = [p for p in partitions if p.end <= clock or unfinished.keys().isdisjoint(p.folders)]
     causes = [unfinished[folder] for partition in partitions for folder in partition.folders if folder in unfinished]
     _refuse(causes, "Wait for the writer, set retrain.delay to give it time, or list the date in retrain.skip.")
     if not partitions:
         raise InputError(f"{log.source} has no finished partition in the window that retrain.skip doesn't list.")
-    # All of a log's history holds quiet days and its launch, so then only the volumes that the gate reads count.
+    # A log's whole history includes its launch and quiet days, so only the gate's partitions are judged by volume.
     first_sized = 0 if settings.window else int(len(partitions) * (1 - 2 * pipeline.data.test_share))
     return partitions, [number >= first_sized and p.end <= clock for number, p in enumerate(partitions)]
 

@@ -38,7 +38,7 @@ def mean_mixes(n_scores: int) -> np.ndarray:
 
 
 def clear_gain(gains: np.ndarray, standard_errors: float) -> bool:
-    """Whether the groups' gains in loss sum to more than so many standard errors."""
+    """Whether the groups' gains in loss sum to more than this many standard errors."""
     return bool(gains.sum() > standard_errors * gains.std() * np.sqrt(len(gains)))
 
 
@@ -57,7 +57,7 @@ def fit_blend(target: Target, scores: list[np.ndarray], labelled: WeightedLabels
 
     def fit(without_fold: int) -> tuple[np.ndarray, np.ndarray]:
         mix = mixes[(resampled @ (np.arange(losses.shape[1]) % FOLDS != without_fold)).argmin(axis=0)].mean(axis=0)
-        mix[:-1] *= mix[:-1] >= MIN_WEIGHT
+        mix[:-1][mix[:-1] < MIN_WEIGHT] = 0
         mix[-1] = 1 - mix[:-1].sum()
         rows = group % FOLDS != without_fold
         return mix, _calibration(target, np.tensordot(mix, stacked[:, rows], 1), labelled.take(rows))

@@ -23,7 +23,7 @@ MAX_LEAVES_READ = 30_000_000  # rows x trees
 def _leaves(
     roots: np.ndarray,
     column: np.ndarray,
-    cut: np.ndarray,
+    threshold: np.ndarray,
     missing: np.ndarray,
     left: np.ndarray,
     bin_indices: np.ndarray,
@@ -35,7 +35,7 @@ def _leaves(
             node = roots[tree]
             while left[node] >= 0:
                 bin_index = bin_indices[row, column[node]]
-                right = missing[node] == MISSING_RIGHT if bin_index == MISSING_BIN else bin_index > cut[node]
+                right = missing[node] == MISSING_RIGHT if bin_index == MISSING_BIN else bin_index > threshold[node]
                 node = roots[tree] + left[node] + right
             reached[tree, row] = node
     return reached

@@ -72,15 +72,15 @@ class Assembler:
     def _trees(self, source: Source) -> tuple[Forest, float]:
         """The source's first trees, and the weight of the offset that they add to.
 
-        Boosted trees add to all of it. Trees that are averaged have a fitted weight, and fewer must stand for all.
+        For boosted trees that weight is 1. A random forest fits it, and its first trees are scaled up to stand for all.
         """
         forest = self.forests[source.engine][source.name]
-        cut = forest.head(round(source.share * forest.n_trees / forest.n_outputs) * forest.n_outputs)
+        first = forest.head(round(source.share * forest.n_trees / forest.n_outputs) * forest.n_outputs)
         offset_weight = self.trained.forests[source.engine].sets[source.name].offset_weight
         if offset_weight is None:
-            return cut, 1.0
-        value = cut.nodes.value * (forest.n_trees / max(cut.n_trees, 1))
-        return Forest(replace(cut.nodes, value=value)), offset_weight
+            return first, 1.0
+        value = first.nodes.value * (forest.n_trees / max(first.n_trees, 1))
+        return Forest(replace(first.nodes, value=value)), offset_weight
 
     def model(self, weights: Mapping[Source, float], bias: float = 0.0) -> Model:
         """The weighted sum of sources, with all trees in one forest. Without embedding trees it has no embeddings."""

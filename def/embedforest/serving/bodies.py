@@ -1,4 +1,4 @@
-"""Request bodies to response bodies, one function a media type."""
+"""Request bodies to response bodies, with one function for each media type."""
 
 import json
 import struct
@@ -19,7 +19,7 @@ JSON, ARROW = "application/json", "application/vnd.apache.arrow.stream"
 MAX_VALUES = 20_000_000  # rows x columns in a request; Arrow can describe far more rows than it has bytes
 MAX_EXPANDED_BYTES = 1 << 29
 MAX_EXPLAINED_VALUES = 1_000_000  # rows x columns x outputs
-FEW_ROWS = 4  # up to so many rows, `predict_one` for each beats building Arrow columns
+FEW_ROWS = 4  # up to this many rows, `predict_one` for each beats building Arrow columns
 ROW_KEYS = ("rows", "dataframe_records", "dataframe_split", "instances", "inputs")
 
 
@@ -83,7 +83,7 @@ def _records(key: str, value: Any) -> list[dict[str, Any]]:
     except (KeyError, TypeError, ValueError):
         pass
     layout = '{"columns": [...], "data": [[...], ...]}' if key == "dataframe_split" else "a list of objects"
-    raise InputError(f"{key!r} should be {layout}, with one value a column in every row.")
+    raise InputError(f"{key!r} should be {layout}, with one value for each column in every row.")
 
 
 def _shared_values(given: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _scored(model: Model, request: Any) -> dict[str, Any]:
     if len(keys) != 1:
         raise InputError(f"The body should be an object with exactly one of {', '.join(ROW_KEYS)}.")
     if not isinstance(shared := request.get("shared"), dict | None):
-        raise InputError("'shared' should be an object with one value a column.")
+        raise InputError("'shared' should be an object with one value for each column.")
     rows, columns = _records(keys[0], request[keys[0]]), model.columns
     _check_size(model, len(rows))
     shared = _shared_values(shared or {}, columns)

@@ -1,3 +1,3 @@
-"""MLflow keeps a model's loading code with it, and that of every version registered by release 0.1.0 imports this."""
+"""Kept for models that release 0.1.0 registered: MLflow stores their loading code, which imports this module."""
 
 MODEL_ARTIFACT = "model"

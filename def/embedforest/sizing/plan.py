@@ -46,50 +46,42 @@ def text_bytes(files: Sequence[SourceFile], inputs: Inputs) -> float:
     group = max(map(footer.row_group, range(footer.num_row_groups)), key=lambda group: group.num_rows)
     sizes = dict.fromkeys(inputs.fields, 0.0)
     for chunk in map(group.column, range(group.num_columns)):
-        for name in {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]} & sizes.keys():
+        for name in {chunk.path_in_schema, chunk.path_in_tabular.partition(".")[0]} & sizes.keys():
             sizes[name] += chunk.total_uncompressed_size / group.num_rows - 4
     return sum(max(size, 8) for size in sizes.values())
 
 
 def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> Iterator[StagePlan]:
-    pipeline, schema, layout, shard = (
-        size_estimate.pipeline,
-        size_estimate.schema,
-        size_estimate.layout,
-        size_estimate.shard_rows,
-    )
-    inputs, rows, part = (
-        schema.inputs,
-        sum(size_estimate.rows.values()),
-        size_estimate.part_rows(size_estimate.rows["train"]),
-    )
+    pipeline, tabular, layout = size_estimate.pipeline, size_estimate.tabular, size_estimate.layout
+    inputs, n_tabular, shard = tabular.inputs, len(tabular.columns), size_estimate.shard_rows
+    rows, part = sum(size_estimate.rows.values()), size_estimate.part_rows(size_estimate.rows["train"])
     tasks, numbers = f"1 to {-(-rows // shard):,}", 4 * len(inputs.number_names)
     raw = text + 8 * len(inputs.fields) + numbers + SIDE_BYTES
     stored = rows * (TEXT_RATIO * text + BINNED_RATIO * numbers + 20)
     note = f"spills {stored * (1 + (rows > 64 * shard)) * 1.5 / GB:,.1f} GB more while it runs"
     yield StagePlan("prepare", stored, TASK_BYTES + 5 * shard * raw, TASK_BYTES + 4 * shard * raw, tasks, note)
 
-    folds, terms = TIME_BUCKETS if pipeline.data.time else FOLDS, max(schema.counts.shape[2], 2)
-    crosses = len(schema.crosses) if pipeline.features.counting else len(inputs.category)
+    folds, terms = TIME_BUCKETS if pipeline.data.time else FOLDS, max(tabular.features_a_cross, 2)
+    crosses = len(tabular.crosses) if pipeline.features.counting else len(inputs.category)
     keys = min(key_limit(pipeline.features.max_keys, folds, terms), size_estimate.rows["train"] * crosses)
     sums, index = 8 * keys * folds * terms, 16 << (2 * keys).bit_length()
-    weights = 4 * min((folds + 1) * size_estimate.n_outputs << 21, linear.MAX_CELLS) * bool(schema.n_linear)
-    tables = 4 * keys * (folds + 1) * schema.counts.shape[2] + index + weights
+    weights = 4 * min((folds + 1) * tabular.n_outputs << 21, linear.MAX_CELLS) * bool(tabular.n_linear)
+    tables = 4 * keys * (folds + 1) * tabular.features_a_cross + index + weights
     reading = part * (3 * raw + 24 * len(inputs.fields) + 32 * crosses)
-    sample = min(part, SAMPLE_ROWS) * (raw + TOKEN_BYTES * text + 12 * schema.n_columns)
+    sample = min(part, SAMPLE_ROWS) * (raw + TOKEN_BYTES * text + 12 * n_tabular)
     driver = TASK_BYTES + sample + tables + max(sums + 60 * keys, 2 * weights + reading)
     yield StagePlan("features", tables, TASK_BYTES + reading + 1.4 * sums + index + 50 * keys, driver, tasks)
 
-    binned = rows * (TEXT_RATIO * text + BINNED_RATIO * schema.n_columns + 10)
-    worker = TASK_BYTES + tables + reading + 4 * part * schema.n_columns
+    binned = rows * (TEXT_RATIO * text + BINNED_RATIO * n_tabular + 10)
+    worker = TASK_BYTES + tables + reading + 4 * part * n_tabular
     yield StagePlan("featurise", binned, worker, DRIVER_BYTES, tasks)
 
-    examples = part * (2 * schema.n_columns + (2 + TOKEN_BYTES) * text + 48 * len(inputs.fields))
+    examples = part * (2 * n_tabular + (2 + TOKEN_BYTES) * text + 48 * len(inputs.fields))
     worker = TORCH_BYTES + 4 * layout.table.nbytes + 2 * examples
     yield StagePlan("network", 2 * layout.table.nbytes, worker, DRIVER_BYTES, f"any ({pipeline.network.workers} set)")
 
     columns, embedded = (
-        schema.n_columns + layout.n_columns,
+        n_tabular + layout.n_columns,
         size_estimate.embedded_rows + min(size_estimate.rows["valid"], MAX_STOPPING_ROWS),
     )
     worker = (

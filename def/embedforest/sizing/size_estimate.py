@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
 from embedforest.features import overlap
 from embedforest.features.crosses import MAX_CROSSED_COLUMNS
 from embedforest.features.embedding import Embedding
-from embedforest.features.featuriser import Featuriser
+from embedforest.features.layout import Layout
 from embedforest.features.quantising import MAX_BINS
 from embedforest.features.rows import Inputs
 from embedforest.forests.engines import EMBEDDED, TABULAR, tree_sets
@@ -31,16 +32,13 @@ GUESSED_CLASSES = 10
 class SizeEstimate:
     pipeline: spec.Pipeline
     rows: dict[str, int]  # by split
-    schema: Featuriser
+    tabular: Layout
+    bin_counts: np.ndarray  # of the tabular columns
     vocabulary_sizes: list[int]
 
     @property
-    def n_outputs(self) -> int:
-        return self.schema.linear_base.shape[1]
-
-    @property
     def shard_rows(self) -> int:
-        return min(shard_rows_of(self.pipeline.data, len(self.schema.inputs.columns)), sum(self.rows.values()))
+        return min(shard_rows_of(self.pipeline.data, len(self.tabular.inputs.columns)), sum(self.rows.values()))
 
     def part_rows(self, rows: int) -> int:
         """How many of these rows are in each shard."""
@@ -53,26 +51,27 @@ class SizeEstimate:
 
     @property
     def layout(self) -> Embedding:
-        bin_indices = np.zeros((1, self.schema.n_columns), np.uint8)
-        return plan_embedding(self.pipeline.network, self.schema, self.vocabulary_sizes, bin_indices)
+        bin_indices = np.zeros((1, len(self.bin_counts)), np.uint8)
+        return plan_embedding(self.pipeline.network, self.tabular, self.vocabulary_sizes, bin_indices)
 
     @property
     def stack_bin_counts(self) -> np.ndarray:
-        hidden = hidden_columns(self.pipeline.network, self.schema.inputs)
-        return stack_bin_counts(self.schema.bin_counts[hidden:], self.layout.n_columns)
+        hidden = hidden_columns(self.pipeline.network, self.tabular.inputs)
+        return stack_bin_counts(self.bin_counts[hidden:], self.layout.n_columns)
 
     def forests(self, engine: str) -> Iterator[ForestSize]:
-        settings, tabular = self.pipeline.forest, self.schema.bin_counts
+        settings, tabular = self.pipeline.forest, self.bin_counts
         both = {TABULAR: (self.rows["train"], tabular), EMBEDDED: (self.embedded_rows, self.stack_bin_counts)}
         for rows, bin_counts in (both[name] for name in tree_sets(settings, engine, len(tabular))):
             yield ForestSize(
-                settings, engine, rows, self.rows["valid"], self.part_rows(rows), bin_counts, self.n_outputs
+                settings, engine, rows, self.rows["valid"], self.part_rows(rows), bin_counts, self.tabular.n_outputs
             )
 
 
 def known_size_estimate(pipeline: spec.Pipeline, prepared: Prepared, features: FittedFeatures) -> SizeEstimate:
     rows = {split: sum(sizes) for split, sizes in prepared.part_rows.items()}
-    return SizeEstimate(pipeline, rows, features.schema(), features.vocabulary_sizes)
+    schema = features.schema()
+    return SizeEstimate(pipeline, rows, schema.layout, schema.bin_counts, features.vocabulary_sizes)
 
 
 def guessed_size_estimate(
@@ -89,24 +88,19 @@ def guessed_size_estimate(
     combined = min(
         settings.combinations * settings.counting * most, math.comb(raw_columns, 2) + math.comb(raw_columns, 3)
     )
-    nothing = np.empty((0, 2), np.int64)
-    arrays = dict.fromkeys(("index", "vocabulary", "one_hots", "linear_weights"), nothing) | {
-        "gram_weights": np.empty(settings.grams),
-        "pairs": np.empty((min(math.comb(len(inputs.text), 2), overlap.MAX_PAIRS), 2)),
-        "with_overlap": np.array(settings.overlap),
-        "crosses": np.empty((len(inputs.fields) + combined, 3)),
-        "counts": np.empty((1, 1, (1 + min(n_outputs, MAX_RATES)) * settings.counting)),
-        "term_kinds": np.array([settings.linear_score and bool(inputs.fields)]),
-        "linear_base": np.empty((1, n_outputs)),
-    }
-    if not most:
-        arrays["one_hots"] = np.repeat(np.arange(len(inputs.category))[:, None], 2, axis=1)
-    arrays["label_free_edges"] = arrays["label_edges"] = np.empty((0, MAX_BINS))
-    arrays["label_free_edges"] = np.full(
-        (Featuriser(inputs, **arrays).n_columns, MAX_BINS - 1), 0.0 if most else np.inf
+    tabular = Layout(
+        inputs,
+        settings.grams,
+        n_outputs,
+        one_hots=[] if most else [(category, 0) for category in range(len(inputs.category))],
+        pairs=list(combinations(range(len(inputs.text)), 2))[: overlap.MAX_PAIRS],
+        with_overlap=settings.overlap,
+        crosses=[()] * (len(inputs.fields) + combined),
+        features_a_cross=1 + min(n_outputs, MAX_RATES) if settings.counting else 0,
+        n_linear=n_outputs if settings.linear_score and inputs.fields else 0,
     )
-    arrays["label_edges"] = arrays["label_free_edges"][:0]
-    return SizeEstimate(pipeline, rows, Featuriser(inputs, **arrays), [settings.top_ids] * len(inputs.category))
+    bin_counts = np.full(len(tabular.columns), MAX_BINS if most else 1)
+    return SizeEstimate(pipeline, rows, tabular, bin_counts, [settings.top_ids] * len(inputs.category))
 
 
 def require_room(run: Run, size_estimate: SizeEstimate) -> None:

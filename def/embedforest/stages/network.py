@@ -34,7 +34,7 @@ from embedforest.runtime.worker_group import WorkerGroup
 
 def layout_of(settings: spec.Network, features: FittedFeatures, featurised: Featurised) -> Embedding:
     sample = matrix_of(parts_of(featurised, "fit", "held_out")[0].read(), "bin_indices", np.uint8)
-    return plan_embedding(settings, features.schema(), features.vocabulary_sizes, sample)
+    return plan_embedding(settings, features.schema().layout, features.vocabulary_sizes, sample)
 
 
 @dataclass(frozen=True)

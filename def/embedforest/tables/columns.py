@@ -24,7 +24,7 @@ from embedforest.tables.times import epoch_seconds, parse_times, seconds_of, tim
 ITEM_SEPARATOR = "\x1f"
 LARGEST_EXACT_FLOAT = 2**53
 NUMBERS = "\0numbers"  # the column in which `as_table` may leave all the numeric ones, as a `matrix_column`
-MATRIX_ROWS = 1_024  # up to so many rows, a numeric column costs more to fetch than to convert
+MATRIX_ROWS = 1_024  # up to this many rows, a numeric column costs more to fetch than to convert
 
 _SMALL_STRINGS, _LARGE_STRING = (pa.string(), pa.string_view()), pa.large_string()
 
@@ -292,7 +292,7 @@ def as_seconds(
 
 
 def matrix_column(matrix: np.ndarray) -> pa.Array:
-    """A matrix as one fixed-size binary value a row, which Parquet stores and reads without transposing."""
+    """A matrix as one fixed-size binary value per row, which Parquet stores and reads without transposing."""
     width = matrix.shape[1] * matrix.itemsize
     return pa.Array.from_buffers(pa.binary(width), len(matrix), [None, pa.py_buffer(np.ascontiguousarray(matrix))])
 

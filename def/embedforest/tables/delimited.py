@@ -20,7 +20,7 @@ from embedforest.tables.limits import MAX_ROW_BYTES
 from embedforest.tables.names import plain_name
 
 SEPARATORS = ",\t;|\x01"  # the last is Hive's
-HEAD_ROWS = 40  # the header is among so many rows
+HEAD_ROWS = 40  # the header is among this many rows
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 _POSITION = re.compile(r"column_\d+")
 _GROUP = "[. \u00a0\u202f]\\d{3}"

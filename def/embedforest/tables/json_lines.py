@@ -1,6 +1,6 @@
 """JSON Lines: one object a line.
 
-pyarrow wants one JSON type a key and rounds integers past 63 bits, so numbers and booleans are put in quotes first.
+pyarrow wants one JSON type per key and rounds integers past 63 bits, so numbers and booleans are put in quotes first.
 Every value then arrives as text, just as from a CSV file, and 7 and "7" may share a key.
 """
 

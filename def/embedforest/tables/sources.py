@@ -1,4 +1,4 @@
-"""Describing users' files from their metadata, partitioning them out as jobs, and streaming their rows."""
+"""Describing users' files from their metadata, dividing them into jobs, and streaming their rows."""
 
 import errno
 import lzma
@@ -139,7 +139,9 @@ def check_columns(files: Sequence[SourceFile], columns: Sequence[str]) -> None:
         if not (file.rows or file.text) or id(file.schema) in checked:
             continue
         checked.add(id(file.schema))
-        advice = " If it has no header row, name its columns in data.header." * isinstance(file.text, Delimited)
+        advice = (
+            " If it has no header row, name its columns in data.header." if isinstance(file.text, Delimited) else ""
+        )
         match_columns(file.schema.names, columns, file.url, advice)
 
 

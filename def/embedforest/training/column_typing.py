@@ -7,8 +7,9 @@ import pyarrow as pa
 from embedforest.errors import InputError
 from embedforest.features.inference.kinds import Choice, choose_kinds
 from embedforest.features.inference.roles import find_group, find_time
+from embedforest.features.kinds import kind_settings
 from embedforest.runtime.progress import say
-from embedforest.spec import KINDS, Data
+from embedforest.spec import Data
 
 
 def type_columns(
@@ -34,7 +35,7 @@ def announce_kinds(choices: Mapping[str, Choice]) -> dict[str, list[str]]:
     say("Columns, typed from a sample (list them under features to choose otherwise):")
     for name, choice in choices.items():
         say(f"  {name}: {' and '.join(choice.kinds) or 'left out'} ({choice.reason})")
-    kinds = {kind: [name for name, choice in choices.items() if kind in choice.kinds] for kind in KINDS}
+    kinds = {kind: [name for name, choice in choices.items() if kind in choice.kinds] for kind in kind_settings()}
     if not any(kinds.values()):
         raise InputError("No column can serve as a feature. List some under features to use them anyway.")
     return {kind: names for kind, names in kinds.items() if names}

@@ -11,24 +11,17 @@ import pyarrow.compute as pc
 
 from embedforest.errors import InputError
 from embedforest.features.inference.leaks import GIVES_AWAY, explained, rows_that_imply
-from embedforest.features.rows import remainder
+from embedforest.features.kinds import KINDS, Category
+from embedforest.features.kinds.base import Kind, Sampled
 from embedforest.features.text import mix
 from embedforest.tables import columns
-from embedforest.tables.spellings import tidied
-from embedforest.tables.times import DATE, calendar_format, modern_share
 
-LEARNABLE_ROWS = 5  # of one spelling of an ID
-FEW_PATTERNS = 0.1  # a log with fewer different rows than this share of all has rows that are alike by nature
-_PUNCTUATED_NUMBER = r"^-?\d+((,\d{3})*\.\d+([eE][-+]?\d+)?|(,\d{3})+|([.\p{Zs}]\d{3})*,\d+)$"
-_ID_NAME = re.compile(r"(^|[_\W])(?i:u?id|code|key|zip|sku)$|[a-z](Id|ID)$")
-_DATE_NAME = re.compile(r"(?i)date|day|time|_(at|on)$")
-_TIME_NAME = re.compile(r"(?i)date|time|epoch|_at$|(^|_)(ts|t)(_\w?s)?$")
+FEW_PATTERNS = 0.1  # if fewer than this share of the rows are distinct, equal rows are natural and not copies
 _CLASS_NAME = re.compile(r"(?i)class|categor|type|code|kind|intent|topic|cluster|segment|status|digit|(^|_)id$")
 _AMOUNT_NAME = re.compile(
     r"(?i)(^|[_\W])(n|num|number|count|cnt|qty|quantity|total|amount|revenue|sales|spend|price|cost|units|"
     r"(click|order|purchase|visit|view|conversion|install|item|claim|call|session|day)s)($|[_\W])"
 )
-SPREADSHEET_DAYS = (32_874, 54_789)  # 1990 to 2050
 
 
 class Choice(NamedTuple):
@@ -66,40 +59,6 @@ def _without_copies(sample: pa.Table) -> pa.Table:
     return sample.take(firsts) if len(firsts) >= max(FEW_PATTERNS * len(sample), 100) else sample
 
 
-def holds_lists(column: pa.Array) -> bool:
-    """Whether a column of text has a list written in each cell, as in a CSV file."""
-    return (
-        columns.is_string(column.type) and _share(column.filter(pc.not_equal(column, "")), r"(?s)^\s*\[.*\]\s*$") == 1
-    )
-
-
-def tells_case_apart(column: pa.Array, name: str) -> bool:
-    """Whether letter case distinguishes a column's IDs, as in aB3x, or is only how somebody typed them."""
-    items = pc.split_pattern(columns.as_strings(column, name, lists=True), columns.ITEM_SEPARATOR)
-    counts = pc.value_counts(pc.list_flatten(items))
-    ids = pc.utf8_trim_whitespace(columns.utf8(counts.field("values"), name))
-    if _share(ids, r"^\S*[a-z]\d*[A-Z]\S*$") > 0.2 and len(ids) > 100:
-        return True
-    common = ids.filter(pc.greater_equal(counts.field("counts"), LEARNABLE_ROWS)).unique()
-    common = common.filter(pc.invert(pc.match_substring_regex(common, "(?i)^(true|false)$")))
-    return len(pc.utf8_lower(common).unique()) < len(common)
-
-
-def needs_remainder(numbers: np.ndarray) -> bool:
-    """Whether float32 would make one value of numbers that differ in enough rows to fill a bin."""
-    values, rows = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
-    if not remainder(values).any():
-        return False
-    with np.errstate(over="ignore"):
-        rounded, gaps = values.astype(np.float32), np.diff(values)
-    differs = (gaps >= 1) | (gaps > 1e-13 * np.abs(values[1:]))  # 0.1 + 0.2 and 0.3 don't
-    exact_rows = np.add.reduceat(rows, np.flatnonzero(np.append(True, differs)))
-    rounded = rounded[np.append(True, differs)]
-    firsts = np.flatnonzero(np.append(True, rounded[1:] != rounded[:-1]))
-    hidden = np.add.reduceat(exact_rows, firsts) - np.maximum.reduceat(exact_rows, firsts)
-    return bool(hidden.max() >= max(rows.sum() / 1_000, 2))
-
-
 def guess_task(labels: pa.ChunkedArray, name: str) -> str:
     distinct = pc.count_distinct(pc.utf8_lower(labels) if columns.is_string(labels.type) else labels).as_py()
     if distinct <= 2:
@@ -126,10 +85,6 @@ def _like_counts(values: np.ndarray, rows: np.ndarray) -> bool:
 
 def _is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
-def _share(values: pa.Array, pattern: str) -> float:
-    return pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0.0
 
 
 def _numbered(column: pa.Array, name: str) -> np.ndarray:
@@ -171,11 +126,6 @@ def _ranges(numbers: np.ndarray, count: int) -> np.ndarray:
     return np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
 
 
-def _like_spreadsheet_dates(name: str, numbers: np.ndarray) -> bool:
-    first, last = SPREADSHEET_DAYS
-    return bool(_DATE_NAME.search(name)) and not ((numbers < first) | (numbers > last)).any()
-
-
 def _choose(name: str, column: pa.Array, outcomes: np.ndarray, events: list[np.ndarray]) -> Choice:
     kind = column.type
     numbers = columns.as_numbers(column, name) if _is_number(kind) or columns.is_time(kind) else None
@@ -192,36 +142,13 @@ def _choose(name: str, column: pa.Array, outcomes: np.ndarray, events: list[np.n
     elif rows := max((rows_that_imply(values, event) for event in events), default=0):
         leak = f"it gives the label away in {rows:,} sampled rows, so it may be known only after the outcome"
 
-    def choice(chosen: str, reason: str, may_be_id: bool = False) -> Choice:
-        return Choice(tuple(chosen.split()), leak or reason, bool(leak), may_be_id and not columns.is_list(kind))
+    def exact_values_matter() -> bool:
+        if numbers is None or distinct <= 32:
+            return False
+        return explained(values, outcomes, 10) > max(1.25 * explained(_ranges(numbers, 32), outcomes, 10), 0)
 
-    if columns.is_time(kind):
-        return choice("timestamp", "dates or times")
-    named_id = _ID_NAME.search(name.strip()) or name.startswith(("__index", "Unnamed: "))
-    if columns.is_string(kind):
-        # A few stray values don't change a column's kind: training names them instead.
-        spellings = tidied(column.unique()).drop_null()
-        if _share(spellings, DATE) > 0.9:
-            return choice("timestamp", "dates or times")
-        if holds_lists(column):
-            return choice("category", "lists of IDs")
-        digits = _share(spellings, r"^-?(0|[1-9]\d{0,14})$")
-        if not named_id and digits < 1 and digits + _share(spellings, _PUNCTUATED_NUMBER) > 0.9 and len(spellings) > 10:
-            return choice("numeric", "mostly numbers")
-        if _share(spellings, r"\S\s+\S|\p{Han}{4}|\p{Thai}{4}") > 0.4 and distinct > 100:
-            return choice("text", "many different phrases")
-    if numbers is not None and _like_spreadsheet_dates(name, numbers):
-        return choice("numeric", "numbers like a spreadsheet's dates: write them in ISO 8601 to learn from weekdays")
-    if numbers is not None and _TIME_NAME.search(name) and modern_share(numbers) == 1 and not calendar_format(numbers):
-        return choice("timestamp", "times since 1970")
-    if numbers is not None and not np.array_equal(numbers, np.floor(numbers), equal_nan=True):
-        return choice("numeric", "fractions")
-    # Whole numbers that even float64 can't tell apart measure nothing.
-    id_like = numbers is None or named_id or len(np.unique(numbers)) < 0.9 * distinct
-    if id_like and distinct == len(values) > 100 and not columns.is_list(kind):
-        return choice("", "a different ID in every row")
-    if id_like or numbers is None:
-        return choice("category", f"{distinct:,} values in the sample", True)
-    if distinct > 32 and explained(values, outcomes, 10) > max(1.25 * explained(_ranges(numbers, 32), outcomes, 10), 0):
-        return choice("category numeric", "whole numbers whose exact values say more than their order", True)
-    return choice("numeric", "whole numbers", True)
+    # Later kinds are the more specific ones, and Category takes whatever is left.
+    asked: list[type[Kind]] = [*(each for each in reversed(KINDS) if each is not Category), Category]
+    sampled = Sampled(name, column, distinct, numbers, exact_values_matter)
+    guess = next(filter(None, (each.guess(sampled) for each in asked)))
+    return Choice(guess.kinds, leak or guess.reason, bool(leak), guess.may_be_id)

@@ -16,9 +16,9 @@ function span(text, kind = "") {
 
 function question(node) {
   const code = field(node, COLUMN), name = forest.columns[code >> 1], cut = field(node, NUMBER);
-  // Only plain columns can be missing.
+  // Only tabular columns can be missing.
   if (cut === Infinity && code & 1) return `${name} is present`;
-  return `${name} ≤ ${short(cut)}${code & 1 || code >> 1 >= forest.plain ? "" : " or missing"}`;
+  return `${name} ≤ ${short(cut)}${code & 1 || code >> 1 >= forest.tabular ? "" : " or missing"}`;
 }
 
 function lineOf({ node, depth }, at) {

@@ -38,7 +38,7 @@ def _svg(figure: Any) -> str:
 
 
 def _explored(stack: StackColumns) -> list[dict[str, Any]]:
-    """The first trees that fit, taking the segments' forests by turns, after the largest tree."""
+    """The trees that the page has room for: the largest, then the first of each forest in turn."""
     forests, classes = stack.model.forests, stack.model.target.classes
     every = [
         (tree, size, segment)
@@ -98,7 +98,7 @@ def render_page(report: Mapping[str, Any], model: Model, sample: pa.Table) -> st
         n_trees=model.n_trees,
         explorer={
             "columns": [column.name for column in stack.columns],
-            "plain": model.featuriser.n_columns,
+            "tabular": model.featuriser.n_columns,
             "trees": _explored(stack),
         },
         script=script,

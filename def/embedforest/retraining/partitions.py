@@ -96,7 +96,8 @@ class Log:
             start, end = map(self.calendar.start_of, (number, number + 1))
             partition = self.partitions.setdefault(number, Partition(start, end))
             partition.urls.append(url)
-            partition.folders += [folder] * (folder not in partition.folders)
+            if folder not in partition.folders:
+                partition.folders.append(folder)
 
     def window(self, settings: Retrain, end: datetime) -> list[Partition]:
         """The partitions that were complete by `end`, oldest first. A window may start before the log does."""
@@ -115,7 +116,7 @@ class Log:
             numbers = list(self._expected(settings, numbers[0], last))[::-1]
             if missing := [self.calendar.start_of(number) for number in numbers if number not in self.partitions]:
                 style = "%Y-%m-%d %H:00" if self.calendar.depth == 4 else "%Y-%m-%d"
-                shown = ", ".join(f"{start:{style}}" for start in missing[:10]) + ", ..." * (len(missing) > 10)
+                shown = ", ".join(f"{start:{style}}" for start in missing[:10]) + (", ..." if len(missing) > 10 else "")
                 raise InputError(
                     f"The window that ends at {clock:%Y-%m-%d %H:%M} is missing {len(missing)} of its {len(numbers)} "
                     f"partitions: {shown}. The newest there is: {self.partitions[max(self.partitions)].name}. Wait for "
