@@ -71,7 +71,7 @@ def test_imports_follow_one_order():
 
 def test_modules_have_no_cycle():
     graph = {module: own_imports_of(module) for module in MODULES}
-    assert "runtime.ray_executor" in graph["runtime.executor"]  # which it imports inside a function
+    assert "runtime.ray_executor" in graph["runtime.run"]  # which it imports inside a function
     assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
 
 

@@ -46,7 +46,7 @@ def text_bytes(files: Sequence[SourceFile], inputs: Inputs) -> float:
     group = max(map(footer.row_group, range(footer.num_row_groups)), key=lambda group: group.num_rows)
     sizes = dict.fromkeys(inputs.fields, 0.0)
     for chunk in map(group.column, range(group.num_columns)):
-        for name in {chunk.path_in_schema, chunk.path_in_tabular.partition(".")[0]} & sizes.keys():
+        for name in {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]} & sizes.keys():
             sizes[name] += chunk.total_uncompressed_size / group.num_rows - 4
     return sum(max(size, 8) for size in sizes.values())
 
