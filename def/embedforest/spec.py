@@ -1,4 +1,4 @@
-"""The typed pipeline file. `docs/pipeline.md` describes every setting."""
+"""The typed pipeline file. `docs/reference/pipeline.md` describes every setting."""
 
 import difflib
 import os

@@ -47,9 +47,7 @@ def plan_embedding(
 
 
 def _dense_tables(bin_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's bin indices as normal scores of their ranks; one with missing values gets a second input to flag
-    them.
-    """
+    """Each column's bin indices as normal scores of their ranks; a second input flags any missing values."""
     columns, tables = [], []
     for column in range(bin_indices.shape[1]):
         counts = np.bincount(bin_indices[:, column], minlength=MISSING + 1)
