@@ -58,14 +58,14 @@ def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> I
     tasks, numbers = f"1 to {-(-rows // shard):,}", 4 * len(inputs.number_names)
     raw = text + 8 * len(inputs.fields) + numbers + SIDE_BYTES
     stored = rows * (TEXT_RATIO * text + BINNED_RATIO * numbers + 20)
-    note = f"spills {stored * (1 + (rows > 64 * shard)) * 1.5 / GB:,.1f} GB more while it runs"
+    note = f"spills {stored * (2 if rows > 64 * shard else 1) * 1.5 / GB:,.1f} GB more while it runs"
     yield StagePlan("prepare", stored, TASK_BYTES + 5 * shard * raw, TASK_BYTES + 4 * shard * raw, tasks, note)
 
     folds, terms = TIME_BUCKETS if pipeline.data.time else FOLDS, max(tabular.features_a_cross, 2)
     crosses = len(tabular.crosses) if pipeline.features.counting else len(inputs.category)
     keys = min(key_limit(pipeline.features.max_keys, folds, terms), size_estimate.rows["train"] * crosses)
     sums, index = 8 * keys * folds * terms, 16 << (2 * keys).bit_length()
-    weights = 4 * min((folds + 1) * tabular.n_outputs << 21, linear.MAX_CELLS) * bool(tabular.n_linear)
+    weights = 4 * min((folds + 1) * tabular.n_outputs << 21, linear.MAX_CELLS) if tabular.n_linear else 0
     tables = 4 * keys * (folds + 1) * tabular.features_a_cross + index + weights
     reading = part * (3 * raw + 24 * len(inputs.fields) + 32 * crosses)
     sample = min(part, SAMPLE_ROWS) * (raw + TOKEN_BYTES * text + 12 * n_tabular)
@@ -80,10 +80,8 @@ def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> I
     worker = TORCH_BYTES + 4 * layout.table.nbytes + 2 * examples
     yield StagePlan("network", 2 * layout.table.nbytes, worker, DRIVER_BYTES, f"any ({pipeline.network.workers} set)")
 
-    columns, embedded = (
-        n_tabular + layout.n_columns,
-        size_estimate.embedded_rows + min(size_estimate.rows["valid"], MAX_STOPPING_ROWS),
-    )
+    columns = n_tabular + layout.n_columns
+    embedded = size_estimate.embedded_rows + min(size_estimate.rows["valid"], MAX_STOPPING_ROWS)
     worker = (
         TASK_BYTES
         + layout.table.nbytes
@@ -100,7 +98,7 @@ def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> I
             notes = [
                 f"samples {fit.rows:,} rows" for fit, size in zip(fits, sizes, strict=True) if fit.rows < size.rows
             ]
-            notes += ["streams from the workers' disks"] * any(fit.external for fit in fits)
+            notes += ["streams from the workers' disks"] if any(fit.external for fit in fits) else []
         except InputError:
             fits, notes = [Fit(size.rows, False) for size in sizes], ["does not fit: training would be refused"]
         size, fit = max(zip(sizes, fits, strict=True), key=lambda pair: pair[0].worker_bytes(pair[1]))
