@@ -195,7 +195,8 @@ def test_the_generated_log_has_the_loss_it_states(tmp_path):
 
 def test_the_shipped_pipelines_and_the_manuals_example_are_valid(tmp_path):
     root = Path(__file__).parents[2]
-    (tmp_path / "example.yaml").write_text((root / "docs/pipeline.md").read_text().split("```")[1].removeprefix("yaml"))
+    example = (root / "docs/reference/pipeline.md").read_text().split("```")[1]
+    (tmp_path / "example.yaml").write_text(example.removeprefix("yaml"))
     for path in [tmp_path / "example.yaml", *root.glob("pipelines/*.yaml")]:
         assert load_pipeline(path).features.columns
 
