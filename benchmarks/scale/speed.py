@@ -38,6 +38,7 @@ from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
 from embedforest.stages.prepare import prepare
 from embedforest.tables.synthetic import SyntheticLog
+from embedforest.tasks.binary import Binary
 from embedforest.training.checks import check_pipeline
 from embedforest.training.pipeline import open_run
 
@@ -81,7 +82,9 @@ def kernels(folder, device):
         featuriser = features.schema()
         examples = example_readers(featuriser, parts_of(featurise(run, prepared, features), "fit"))[0]()
     layout = plan_embedding(pipeline.network, featuriser.layout, [], examples.encoded.bin_indices)
-    stepper = Stepper(DeepCrossing(pipeline.network, layout, featuriser).to(device), pipeline.network, "binary", 1, 1.0)
+    stepper = Stepper(
+        DeepCrossing(pipeline.network, layout, featuriser).to(device), pipeline.network, Binary(["0", "1"]), 1, 1.0
+    )
     model = stock.DeepCrossing(DENSE).to(device)
     adam, hashed = torch.optim.Adam(model.parameters(), fused=True), stock.featurise(table)
     batches = [stock.tensors(hashed.slice(at, BATCH)) for at in range(0, rows, BATCH)]

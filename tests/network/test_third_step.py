@@ -12,6 +12,7 @@ from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.selection.trained import Source, Trained
 from embedforest.spec import load_pipeline
 from embedforest.stages import refine
+from embedforest.tasks.binary import Binary
 from embedforest.trees import Forest
 from embedforest.trees.fuzzy import FuzzyForest
 from tests.conftest import QUICK, free_port, stage_in
@@ -128,7 +129,7 @@ def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
         model.sharpness.fill_(1e6)
         assert np.abs(np.subtract(*raw_scores([model.served(), start], rows))).max() < 1e-4
         model.sharpness.fill_(2)
-        before, stepper = model.served(), Stepper(model, Network(), "binary", 1, 1.0)
+        before, stepper = model.served(), Stepper(model, Network(), Binary(["0", "1"]), 1, 1.0)
         batch = Batcher(model.reading, False).batch(examples, np.arange(part.rows))
         list(stepper.steps([batch]))
         served.append(after := model.served())
@@ -145,10 +146,10 @@ def test_two_workers_train_one_model_as_well_as_one_does(in_worker_group, clicks
     first, second = in_worker_group(partial(refine_clicks, clicks[0], tmp_path, port=free_port()))
     alone = refine_clicks(clicks[0], tmp_path / "alone", WorkerGroup())
     assert first == second
-    assert first["curve"][:2] == pytest.approx(alone["curve"][:2], abs=1e-9)
-    gain = alone["curve"][0] - min(alone["curve"])
+    assert first.curve[:2] == pytest.approx(alone.curve[:2], abs=1e-9)
+    gain = alone.curve[0] - min(alone.curve)
     assert gain > 0
-    assert min(first["curve"]) == pytest.approx(min(alone["curve"]), abs=gain / 2)
+    assert min(first.curve) == pytest.approx(min(alone.curve), abs=gain / 2)
 
 
 def test_it_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):
@@ -161,6 +162,6 @@ def test_it_resumes_from_its_checkpoint(clicks, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         refine_clicks(clicks[0], tmp_path, WorkerGroup(point=interrupt))
     resumed = refine_clicks(clicks[0], tmp_path, WorkerGroup(point=lambda _, step, __: points.append(step)))
-    assert resumed["curve"][:4] == whole["curve"][:4]
+    assert resumed.curve[:4] == whole.curve[:4]
     assert points[:3] == [0, 1, 4]
-    assert resumed["improved"] == whole["improved"]
+    assert resumed.improved == whole.improved

@@ -318,7 +318,10 @@ def _take_steps(folder, port, worker_group):
     job, _ = network_job(folder)
     torch.manual_seed(0)
     model = DeepCrossing(job.settings, job.layout, job.featuriser)
-    stepper, batcher = Stepper(model, job.settings, "binary", worker_group.size, 1.0), Batcher(job.layout, False)
+    stepper, batcher = (
+        Stepper(model, job.settings, Binary(["0", "1"]), worker_group.size, 1.0),
+        Batcher(job.layout, False),
+    )
     cuts = [32, 5, 64, 20]  # the third step leaves one worker without rows
     shares = [
         np.split(np.arange(64) + 64 * step, [cut] * (worker_group.size > 1))[worker_group.rank]
@@ -352,7 +355,9 @@ def test_a_step_as_on_a_gpu_never_reads_a_tensor_and_stays_near_float32(clicks):
 
     def loss_after(as_on_a_gpu):
         torch.manual_seed(0)
-        stepper = Stepper(DeepCrossing(job.settings, job.layout, job.featuriser), job.settings, "binary", 1, 1.0)
+        stepper = Stepper(
+            DeepCrossing(job.settings, job.layout, job.featuriser), job.settings, Binary(["0", "1"]), 1, 1.0
+        )
         stepper.bf16 = stepper.ahead = as_on_a_gpu
         with Recording():
             assert len(list(stepper.steps(batches))) == len(batches)
@@ -380,7 +385,9 @@ def test_the_served_kernels_equal_the_torch_network(clicks):
     from embedforest.network.optimiser import Stepper
 
     batch = Batcher(job.layout, False).batch(job.valid[0](), np.arange(len(labelled.labels)))
-    theirs = Stepper(model.eval(), job.settings, "binary", 1, 1.0).losses(batch)[0][0].item() / len(labelled.labels)
+    theirs = Stepper(model.eval(), job.settings, Binary(["0", "1"]), 1, 1.0).losses(batch)[0][0].item() / len(
+        labelled.labels
+    )
     ours = Baseline(job.target, featuriser, layer, deep).score_encoded(encoded)
     assert job.target.loss(ours, labelled) == pytest.approx(theirs, abs=1e-5)
 
