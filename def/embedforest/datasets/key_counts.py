@@ -14,6 +14,7 @@ from embedforest.datasets.parts import BLOCK_ROWS, Part, total_rows
 from embedforest.datasets.shards import Shard, read_shard
 from embedforest.datasets.stage_outputs import Prepared
 from embedforest.features import counting
+from embedforest.features.cross_codes import half_lives_of
 from embedforest.features.crosses import Cross
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds, uniform
@@ -25,6 +26,7 @@ MAX_TABLE_CELLS = 1 << 27  # keys x out-of-fold tables x features for each key
 MAX_RATES = 8  # with many classes, counting features keep rates for the commonest
 MAX_ONE_HOT = 12  # a category with at most so many IDs is stacked as one-hot columns, not embedded
 MAX_JOB_PARTS = 8
+MIN_FADED_STRENGTH = 2.0
 Summary = tuple[np.ndarray, np.ndarray]  # ascending keys, and the rows that each was seen in
 
 
@@ -60,6 +62,7 @@ class Counter:
     target: Target
     rate_columns: np.ndarray  # which outcomes get a rate
     strength: float
+    cross_edges: np.ndarray
 
     def terms(self, labelled: WeightedLabels) -> np.ndarray:
         weights = labelled.weights.astype(np.float64)[:, None]
@@ -67,7 +70,7 @@ class Counter:
 
     def _keys(self, crosses: np.ndarray, part: Part) -> tuple[Shard, np.ndarray]:
         shard = read_shard(self.inputs, self.folds, part, numbers=bool((crosses >= len(self.inputs.fields)).any()))
-        return shard, counting.make_keys(shard.value_hashes, shard.rows.numbers, crosses)
+        return shard, counting.make_keys(shard.value_hashes, shard.rows.numbers, crosses, self.cross_edges)
 
     def frequent_keys(self, crosses: np.ndarray, first: int, room: int, parts: Sequence[Part]) -> Summary:
         """Of the feature crosses from `first` on."""
@@ -98,27 +101,40 @@ class Counter:
         cells = np.flatnonzero(sums[:, 0])
         return cells.astype(np.int32), sums[cells], totals
 
-    def table(self, sums: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        """Every entry's features in every out-of-fold table."""
+    def table(self, sums: np.ndarray, totals: np.ndarray, half_lives: np.ndarray) -> np.ndarray:
+        """Every entry's features in every out-of-fold table. Each entry has a half-life."""
         table = np.empty((len(sums), self.folds.count + 1, sums.shape[2]), np.float32)
-        for at in range(0, len(sums), BLOCK_ROWS):
-            entries = np.arange(at, min(at + BLOCK_ROWS, len(sums)))[:, None]
-            table[at : at + BLOCK_ROWS] = self.features(sums, totals, entries, np.arange(table.shape[1]))
+        for half_life in np.unique(half_lives):
+            own = np.flatnonzero(half_lives == half_life)
+            for entries in np.array_split(own, len(own) // BLOCK_ROWS + 1):
+                table[entries] = self.features(sums, totals, entries[:, None], np.arange(table.shape[1]), half_life)
         return table
 
+    def faded_strength(self, half_life: float) -> float:
+        """The prior fades as the rows do, or else it would outweigh the few that are left."""
+        share = float(self.folds.visible(half_life)[-1].mean())
+        return max(self.strength * share, min(self.strength, MIN_FADED_STRENGTH))
+
     def features(
-        self, sums: np.ndarray, totals: np.ndarray, entries: np.ndarray, fold_tables: np.ndarray
+        self,
+        sums: np.ndarray,
+        totals: np.ndarray,
+        entries: np.ndarray,
+        fold_tables: np.ndarray,
+        half_life: float = np.inf,
     ) -> np.ndarray:
         """For entries and out-of-fold tables that broadcast together, with the features along a new last axis."""
         entries, fold_tables = (np.array(each, np.int32) for each in np.broadcast_arrays(entries, fold_tables))
-        totals, visible = totals.take(self.kept_terms, axis=1), self.folds.visible()
+        totals, visible = totals.take(self.kept_terms, axis=1), self.folds.visible(half_life)
         features = counting.counting_features(
-            sums, totals, visible, self.strength, entries.ravel(), fold_tables.ravel()
+            sums, totals, visible, self.faded_strength(half_life), entries.ravel(), fold_tables.ravel()
         )
         return features.reshape(*entries.shape, totals.shape[1])
 
     def sample_features(self, sample: Shard, crosses: list[Cross]) -> np.ndarray:
-        keys = counting.make_keys(sample.value_hashes, sample.rows.numbers, counting.crosses_of(crosses))
+        keys = counting.make_keys(
+            sample.value_hashes, sample.rows.numbers, counting.crosses_of(crosses), self.cross_edges
+        )
         distinct = np.unique(keys, return_counts=True)[0]  # with counts NumPy sorts, which beats its hashing
         entries = counting.find_entries(keys, counting.build_index(distinct))
         sums, totals = self.zeros(len(distinct))
@@ -126,10 +142,16 @@ class Counter:
         return self.features(sums, totals, entries, sample.folds[:, None])
 
 
-def counter_of(prepared: Prepared, folds: Folds) -> Counter:
+def counter_of(prepared: Prepared, folds: Folds, cross_edges: np.ndarray) -> Counter:
     target, totals = prepared.target, np.array(prepared.totals)
     strength = target.prior_rows(totals[1] / totals[0])
-    return Counter(prepared.inputs, folds, target, np.argsort(-totals[1:], kind="stable")[:MAX_RATES], strength)
+    rate_columns = np.argsort(-totals[1:], kind="stable")[:MAX_RATES]
+    return Counter(prepared.inputs, folds, target, rate_columns, strength, cross_edges)
+
+
+def entry_half_lives(crosses: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For entry 0, which stands for every unseen key, and then for each key."""
+    return np.append(np.inf, half_lives_of(crosses)[counting.cross_of(keys)])
 
 
 def count_keys(
@@ -152,7 +174,7 @@ def count_keys(
     vocabulary = counting.vocabulary_of(keys, frequencies, categories, settings.top_ids)
     sizes = [int(vocabulary[1:][cross == field].max(initial=0)) for field in categories]
     one_hots = [(c, rank + 1) for c, size in enumerate(sizes) if size <= MAX_ONE_HOT for rank in range(max(size, 1))]
-    counts = counter.table(sums, totals)
+    counts = counter.table(sums, totals, entry_half_lives(crosses, keys))
     featuriser = replace(
         featuriser,
         index=counting.build_index(keys),

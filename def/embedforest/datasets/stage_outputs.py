@@ -44,6 +44,7 @@ class Prepared(Sharded):
 class FittedFeatures(Output):
     inputs: Inputs
     folds: Folds
+    fold_totals: list[list[float]]  # `Prepared.totals` for each fold
     vocabulary_sizes: list[int]
     counted: list[list[str]]  # the columns of each feature cross
 

@@ -1,42 +1,60 @@
 """Counting features: how often a key was seen, and its smoothed label rate.
 
-A key is a hash of one to three columns (whole texts, IDs or numbers). Such a set of columns is a feature cross. A key's
-top bits name its cross, so one table holds them all. A training row reads counts that leave out its own fold (see
-`folds.py`), and serving reads the counts of all training rows.
+A key is a hash of one to three columns (whole texts, IDs, numbers or their bins). Such a set of columns is a feature
+cross. A key's top bits name its cross, so one table holds them all. A training row reads counts that leave out its own
+fold (see `folds.py`), and serving reads the counts of all training rows.
 """
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from embedforest.features.cross_codes import COARSE_BINS, FINE_BINS
 from embedforest.features.text import mix
 from embedforest.jit import kernel
 
 CROSS_SHIFT = np.uint64(52)
 
 
+def cross_edges(sample: np.ndarray) -> np.ndarray:
+    """For each number, the 15 edges of its fine bins. Every fourth is also an edge of the coarse bins."""
+    edges = np.full((sample.shape[1], FINE_BINS - 1), np.inf, np.float32)
+    for own, column in zip(edges, sample.T, strict=True):
+        if len(known := column[~np.isnan(column)]):
+            own[:] = np.quantile(known, np.arange(1, FINE_BINS) / FINE_BINS, method="lower")
+    return edges
+
+
 @kernel
-def make_keys(value_hashes: np.ndarray, numbers: np.ndarray, crosses: np.ndarray) -> np.ndarray:
-    """Keys as (rows, crosses). A cross lists up to three columns, fields first and then numbers, padded with -1."""
-    n_rows, n_fields = value_hashes.shape
+def make_keys(value_hashes: np.ndarray, numbers: np.ndarray, crosses: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Keys as (rows, crosses). `cross_codes.py` says how a cross lists its columns, and `edges` are `cross_edges`."""
+    (n_rows, n_fields), n_numbers = value_hashes.shape, numbers.shape[1]
+    first_coarse, first_fine = n_fields + n_numbers, n_fields + 2 * n_numbers
     keys = np.empty((n_rows, len(crosses)), np.uint64)
     for i in range(n_rows):
         for k in range(len(crosses)):
             key = np.uint64(k)
             for part in range(crosses.shape[1]):
-                raw_column = crosses[k, part]
-                if raw_column >= n_fields:
-                    number = numbers[i, raw_column - n_fields]
+                code = crosses[k, part]
+                if code >= first_coarse:
+                    j, below = code - (first_fine if code >= first_fine else first_coarse), 0
+                    for edge in range(FINE_BINS - 1):
+                        below += numbers[i, j] > edges[j, edge]
+                    if code < first_fine:
+                        below //= FINE_BINS // COARSE_BINS
+                    key = mix(key, np.uint64(FINE_BINS if np.isnan(numbers[i, j]) else below))
+                elif code >= n_fields:
+                    number = numbers[i, code - n_fields]
                     number = np.float32(np.inf) if np.isnan(number) else number + np.float32(0)
                     key = mix(key, np.uint64(np.float32(number).view(np.uint32)))
-                elif raw_column >= 0:
-                    key = mix(key, value_hashes[i, raw_column])
+                elif code >= 0:
+                    key = mix(key, value_hashes[i, code])
             keys[i, k] = np.uint64(k + 1) << CROSS_SHIFT | key >> np.uint64(12)
     return keys
 
 
-def crosses_of(raw_columns: Iterable[Sequence[int]]) -> np.ndarray:
-    return np.array([[*cross, -1, -1][:3] for cross in raw_columns], np.int64).reshape(-1, 3)
+def crosses_of(codes: Iterable[Sequence[int]]) -> np.ndarray:
+    return np.array([[*cross, -1, -1][:3] for cross in codes], np.int64).reshape(-1, 3)
 
 
 def cross_of(keys: np.ndarray) -> np.ndarray:
@@ -94,8 +112,8 @@ def counting_features(
 ) -> np.ndarray:
     """By entry and out-of-fold table: the count, then each rate less the prior; NaN if the table never saw the key.
 
-    `totals` (folds, terms) sums every row, and `visible` (tables, folds) says which folds each table reads. Counts are
-    scaled up to the whole log, and rates shrink as if `strength` more rows had the table's own prior.
+    `totals` (folds, terms) sums every row, and `visible` (tables, folds) weighs the folds that each table reads. Counts
+    are scaled up to the whole log, and rates shrink as if `strength` more rows had the table's own prior.
     """
     n_folds, n_terms = totals.shape
     fold_table_totals = np.zeros((len(visible), n_terms))

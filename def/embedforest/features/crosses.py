@@ -1,12 +1,17 @@
 """Which combinations of columns are worth counting."""
 
-from collections.abc import Callable
-from itertools import combinations, islice
+from collections.abc import Callable, Sequence
+from itertools import combinations, islice, product
 
 import numpy as np
 
+from embedforest.features.cross_codes import COARSE_BINS, FADINGS, FINE_BINS, CrossCodes
+
 MAX_SINGLES, MIN_REPEATS = 64, 8  # number columns tried as keys, and how many rows a value they need
 MAX_CROSSED_COLUMNS = 12  # the columns that are best alone, among which pairs and triples are tried
+MAX_BINNED = 6  # the best numbers, which are tried in bins, and the best fields, which they are paired with
+MAX_BINNED_IN_TRIPLES = 4  # of those fields
+MAX_FADED = 8  # the crosses that get faded copies
 # Gains are in chi-squared units. A cross with a number must beat the luckiest of 300 useless candidates. Crosses of
 # IDs and texts help even when each adds little, since the forest averages their noise, so only duplicates are refused.
 NUMBER_GAIN, FIELD_GAIN = 14.0, 0.5
@@ -22,16 +27,19 @@ def select_crosses(
     weights: np.ndarray,
     n_fields: int,
     numbers: np.ndarray,
+    binnable: list[int],
     limit: int,
 ) -> list[Cross]:
     """Every field by itself, then up to `limit` more feature crosses, by forward selection on a sample.
 
     `counted` gives out-of-fold counting features as (rows, crosses, 1 + targets). Each step takes the cross that most
-    improves a least-squares fit of the targets, given the columns `others` and the crosses already taken.
+    improves a least-squares fit of the targets, given the columns `others` and the crosses already taken. The
+    numbers that `binnable` lists are also tried in bins, beside a field.
     """
     chosen: list[Cross] = [(field,) for field in range(n_fields)]
-    singles = chosen + [(n_fields + column,) for column in _repeating_columns(numbers)]
-    if not limit or singles == chosen[:1] or not weights.any():
+    codes, binnable = CrossCodes(n_fields, numbers.shape[1]), binnable[:MAX_SINGLES] if n_fields else []
+    singles = chosen + [(codes.of_number(number),) for number in _repeating_columns(numbers)]
+    if not limit or (singles == chosen[:1] and not binnable) or not weights.any():
         return chosen
     root = np.sqrt(weights / weights.mean()).astype(np.float32)[:, None]
 
@@ -45,19 +53,46 @@ def select_crosses(
         features[:, :, 0] = np.log1p(features[:, :, 0])
         return centred(features.reshape(len(weights), -1))
 
-    target = centred(targets[:, None])
-    alone = columns_of(singles)
-    strength = (alone[:, 1::2].T @ target)[:, 0] / (np.linalg.norm(alone[:, 1::2], axis=0) + 1e-12)
-    raw_columns = sorted(singles[best][0] for best in np.argsort(-strength, kind="stable")[:MAX_CROSSED_COLUMNS])
-    pairs_and_triples: list[Cross] = [*combinations(raw_columns, 2), *combinations(raw_columns, 3)]
+    def strongest(columns: np.ndarray) -> list[int]:
+        """The crosses of `columns_of`, from the one whose rate predicts best."""
+        strength = (columns[:, 1::2].T @ target)[:, 0] / (np.linalg.norm(columns[:, 1::2], axis=0) + 1e-12)
+        return np.argsort(-strength, kind="stable").tolist()
+
+    target, given, alone = centred(targets[:, None]), [centred(others)], columns_of(singles)
+    best_singles = [singles[best][0] for best in strongest(alone)]
+    crossed = sorted(best_singles[:MAX_CROSSED_COLUMNS])
+    pairs_and_triples: list[Cross] = [*combinations(crossed, 2), *combinations(crossed, 3)]
+    if binnable:
+        # Trees bin a number by themselves, so a cross earns only what it adds to its numbers' own bins.
+        binned = columns_of([(codes.of_number(number, FINE_BINS),) for number in binnable])
+        best_binned = strongest(binned)[:MAX_BINNED]
+        given += [binned[:, 2 * best : 2 * best + 2] for best in best_binned]
+        best_fields = [code for code in best_singles if code < n_fields]
+        pairs_and_triples += binned_candidates(codes, best_fields, [binnable[best] for best in best_binned])
     candidates = [*singles[n_fields:], *pairs_and_triples]
-    matrix = np.hstack(
-        [centred(others), alone, *([columns_of(pairs_and_triples)] if pairs_and_triples else []), target]
-    )
-    first = others.shape[1] + 2 * n_fields
+    matrix = np.hstack([*given, alone, *([columns_of(pairs_and_triples)] if pairs_and_triples else []), target])
+    first = sum(columns.shape[1] for columns in given) + 2 * n_fields
     least = np.array([FIELD_GAIN if max(cross) < n_fields else NUMBER_GAIN for cross in candidates]) / len(weights)
     picks = _forward_selection((matrix.T @ matrix).astype(np.float64), first, least, limit)
     return chosen + [candidates[pick] for pick in picks]
+
+
+def binned_candidates(codes: CrossCodes, fields: Sequence[int], numbers: Sequence[int]) -> list[Cross]:
+    """Crosses of fields with binned numbers. Both are listed from the best."""
+    few, candidates = fields[:MAX_BINNED_IN_TRIPLES], list[Cross]()
+    for bins in (COARSE_BINS, FINE_BINS):
+        binned = sorted(codes.of_number(number, bins) for number in numbers[:MAX_BINNED])
+        candidates += product(fields[:MAX_BINNED], binned)
+        candidates += [(field, *pair) for field in few for pair in combinations(binned, 2)]
+        if bins == COARSE_BINS:
+            candidates += [(*pair, number) for pair in combinations(sorted(few), 2) for number in binned]
+    return candidates
+
+
+def faded_copies(crosses: list[Cross], n_fields: int) -> list[Cross]:
+    """For each half-life, a copy of the first crosses that have one or two fields and no number."""
+    of_fields = [cross for cross in crosses if len(cross) < 3 and max(cross) < n_fields]
+    return [(*cross, code) for cross in of_fields[:MAX_FADED] for code in FADINGS]
 
 
 def _repeating_columns(numbers: np.ndarray) -> list[int]:

@@ -8,12 +8,15 @@ import numpy as np
 
 from embedforest.features import overlap
 from embedforest.features.counting import find_entries, make_keys, read_counts
+from embedforest.features.deviations import FIRST_ROW, Deviations, write_deviations
 from embedforest.features.layout import Layout
 from embedforest.features.linear import Terms, linear_score, make_terms
 from embedforest.features.quantising import count_bins, quantise
 from embedforest.features.rows import Inputs, Rows
 from embedforest.features.text import Tokens, tokenise
 from embedforest.jit import kernel
+
+_ONE_TERM = 1 << 20  # with so many bins, all of a column's bin indices make the same term of the linear score
 
 
 class Parts(NamedTuple):
@@ -44,7 +47,10 @@ class Tables(NamedTuple):
     label_free_bin_counts: np.ndarray
     gram_weights: np.ndarray
     pairs: np.ndarray
+    deviation_sources: np.ndarray
+    usual_values: np.ndarray
     crosses: np.ndarray
+    cross_edges: np.ndarray
     index: np.ndarray  # type: ignore[assignment]  # it hides tuple.index
     vocabulary: np.ndarray
     one_hots: np.ndarray
@@ -68,13 +74,17 @@ class Featuriser:
     gram_weights: np.ndarray  # float32 (gram dimensions)
     pairs: np.ndarray  # int64 (pairs, 2): the texts that are compared
     with_overlap: np.ndarray  # bool ()
+    deviation_sources: np.ndarray  # int64 (deviations, 4): see `Deviations`
+    usual_values: np.ndarray  # float32 (rows, 2)
     crosses: np.ndarray  # int64 (feature crosses, 3); the first are the fields, each by itself
+    cross_edges: np.ndarray  # float32 (numbers or 0, 15): the bins in which crosses take numbers
     index: np.ndarray  # uint64 (cells, 2)
     vocabulary: np.ndarray  # int32 (entries)
     one_hots: np.ndarray  # int64 (columns, 2): a category and a rank in its vocabulary
     label_free_edges: np.ndarray  # float32 (label-free columns, 255)
     counts: np.ndarray  # float32 (entries, out-of-fold tables, features of a cross)
     term_kinds: np.ndarray  # bool: the kinds of term that the linear score uses
+    unbinned_numbers: np.ndarray  # int64: the numbers whose bins the linear score doesn't tell apart
     linear_weights: np.ndarray  # float32 (buckets, out-of-fold tables, outputs)
     linear_base: np.ndarray  # float32 (out-of-fold tables, outputs)
     label_edges: np.ndarray  # float32 (columns made from labels, 255)
@@ -88,6 +98,7 @@ class Featuriser:
             one_hots=self.one_hots.tolist(),
             pairs=self.pairs.tolist(),
             with_overlap=bool(self.with_overlap),
+            deviations=self.deviation_sources[:, :FIRST_ROW].tolist(),
             crosses=self.crosses.tolist(),
             features_a_cross=self.counts.shape[2],
             n_linear=self.n_linear,
@@ -127,7 +138,7 @@ class Featuriser:
 
     def schema(self) -> "Featuriser":
         """Without the large tables: it knows the columns and can tokenise, but can't encode."""
-        large = ("index", "vocabulary", "counts", "linear_weights")
+        large = ("index", "vocabulary", "usual_values", "counts", "linear_weights")
         return replace(self, **{name: getattr(self, name)[:1] for name in large})
 
     @property
@@ -140,9 +151,9 @@ class Featuriser:
     def tables(self) -> Tables:
         arrays = {name: array for name, array in self.to_arrays().items() if name in Tables._fields}
         n_texts, n_bags, sorts = len(self.inputs.text), self.inputs.n_bags, self.inputs.sorts_lists
-        return Tables(
-            n_texts, n_bags, sorts, self.n_label_free, self.n_columns, count_bins(self.label_free_edges), **arrays
-        )
+        bin_counts = count_bins(self.label_free_edges)
+        bin_counts[self.unbinned_numbers] = _ONE_TERM
+        return Tables(n_texts, n_bags, sorts, self.n_label_free, self.n_columns, bin_counts, **arrays)
 
     def tokenise(self, rows: Rows) -> Tokens:
         inputs, n_grams = self.inputs, len(self.gram_weights)
@@ -174,7 +185,7 @@ def _parts(tables: Tables, rows: Rows) -> Parts:
     tokens = tokenise(
         rows.data, rows.spans, tables.n_texts, tables.n_bags, len(tables.gram_weights), tables.sorts_lists
     )
-    keys = make_keys(tokens.value_hashes, rows.numbers, tables.crosses)
+    keys = make_keys(tokens.value_hashes, rows.numbers, tables.crosses, tables.cross_edges)
     entries = find_entries(keys, tables.index)
     (n_rows, n_numbers), one_hots = rows.numbers.shape, tables.one_hots
     ids = np.empty((n_rows, rows.spans.shape[1] - tables.n_bags), np.int32)
@@ -186,8 +197,11 @@ def _parts(tables: Tables, rows: Rows) -> Parts:
             values[i, j] = rows.numbers[i, j]
         for j in range(len(one_hots)):
             values[i, n_numbers + j] = ids[i, one_hots[j, 0]] == one_hots[j, 1]
-    if tables.n_label_free > n_numbers + len(one_hots):
+    first_deviation = tables.n_label_free - len(tables.deviation_sources)
+    if first_deviation > n_numbers + len(one_hots):
         overlap.overlap(tokens, tables.pairs, tables.gram_weights, values, n_numbers + len(one_hots))
+    deviations = Deviations(tables.deviation_sources, tables.usual_values)
+    write_deviations(deviations, ids, rows.numbers, values, first_deviation)
     return Parts(tokens, keys, entries, ids, values)
 
 

@@ -31,14 +31,19 @@ class Folds:
     def count(self) -> int:
         return FOLDS if self.edges is None else len(self.edges) + 1
 
-    def visible(self) -> np.ndarray:
-        """(out-of-fold tables, folds): 1 where an out-of-fold table reads a fold."""
+    def visible(self, half_life: float = np.inf) -> np.ndarray:
+        """(out-of-fold tables, folds): 1 where an out-of-fold table reads a fold, and 0 elsewhere.
+
+        With a half-life, which is counted in time buckets, only the newest fold that a table reads weighs 1.
+        """
         if self.edges is None:
             seen = 1 - np.eye(self.count)
         else:
             starts, ends = np.array([-np.inf, *self.edges]), np.array([*self.edges, np.inf])
             seen = ends[None, :] + self.delay <= starts[:, None]
-        return np.vstack([seen, np.ones(self.count)]).astype(np.float32)
+        seen = np.vstack([seen, np.ones(self.count)])
+        ages = np.maximum(seen.sum(axis=1, keepdims=True) - 1 - np.arange(self.count), 0)
+        return (seen * 0.5 ** (ages / half_life)).astype(np.float32)
 
     def units(self, value_hashes: np.ndarray, row_hashes: np.ndarray, group_hashes: np.ndarray) -> np.ndarray:
         """A hash for each row, equal for rows that must stay together."""

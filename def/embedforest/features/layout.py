@@ -6,14 +6,16 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from embedforest.features import overlap
+from embedforest.features.cross_codes import CrossCodes, fading_of
 from embedforest.features.rows import Inputs
 
 
 class TabularColumn(NamedTuple):
-    role: Literal["number", "one_hot", "length", "overlap", "counting", "linear"]
+    role: Literal["number", "one_hot", "length", "overlap", "deviation", "counting", "linear"]
     function: str  # as `inspect` names it
-    raw_columns: Sequence[int]  # what it is made from, numbering fields and then numbers; a cross is padded with -1
+    raw_columns: Sequence[int]  # what it is made from, numbering fields and then numbers
     part: int = 0  # the ID's rank, or which length, measure, counting feature or output
+    cross: Sequence[int] = ()  # a counting feature's, as `cross_codes.py` writes it
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,14 @@ class Layout:
     one_hots: Sequence[Sequence[int]]  # each a category and a rank in its vocabulary
     pairs: Sequence[Sequence[int]]  # the texts that are compared
     with_overlap: bool
-    crosses: Sequence[Sequence[int]]
+    deviations: Sequence[Sequence[int]]  # each a category, a number, and the number that divides it or -1
+    crosses: Sequence[Sequence[int]]  # see `cross_codes.py`
     features_a_cross: int  # a count, then rates
     n_linear: int
+
+    @property
+    def cross_codes(self) -> CrossCodes:
+        return CrossCodes(len(self.inputs.fields), len(self.inputs.number_sources))
 
     def label_free(self) -> Iterator[TabularColumn]:
         inputs = self.inputs
@@ -41,12 +48,18 @@ class Layout:
             for pair in self.pairs:
                 for k, name in enumerate(overlap.MEASURES):
                     yield TabularColumn("overlap", name.replace(" ", "_"), pair, k)
+        for category, *numbers in self.deviations:
+            raw_columns = [len(inputs.fields) + number for number in numbers if number >= 0]
+            function = "ratio_deviation" if len(raw_columns) == 2 else "deviation"
+            yield TabularColumn("deviation", function, [*raw_columns, inputs.n_bags + category])
 
     def from_labels(self) -> Iterator[TabularColumn]:
         for cross in self.crosses:
+            raw_columns, fading = self.cross_codes.raw_columns(cross), fading_of(cross).name
             for k in range(self.features_a_cross):
                 rate = "rate" if self.features_a_cross == 2 else f"rate_{k}"
-                yield TabularColumn("counting", rate if k else "count", cross, k)
+                function = rate if k else "count"
+                yield TabularColumn("counting", f"{fading}_{function}" if fading else function, raw_columns, k, cross)
         yield from (TabularColumn("linear", "linear_score", [], k) for k in range(self.n_linear))
 
     @cached_property

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from embedforest.features import linear
+from embedforest.features.cross_codes import binned_name
 from embedforest.features.embedding import EMBEDDING_BINS, Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.layout import Layout
@@ -76,7 +77,7 @@ class StackColumns:
         numbers = [name for _, name in inputs.number_sources]
         parts = [f"{part}({quoted(name)})" if part else quoted(name) for part, name in inputs.number_sources]
         names = [*map(quoted, inputs.fields), *parts]
-        # Fields, then numbers, as feature crosses number them.
+        # Fields, then numbers, as the layout numbers them.
         self.raw_columns = [
             StackColumn(name, (place[of],)) for name, of in zip(names, inputs.fields + numbers, strict=True)
         ]
@@ -90,22 +91,26 @@ class StackColumns:
 
     def _term_sources(self, featuriser: Featuriser) -> list[tuple[int, ...]]:
         """For the linear score's groups of terms, in the order of `Mixtures.terms`."""
-        keys = [*featuriser.crosses] if featuriser.term_kinds[linear.KEY] else []
+        crosses = featuriser.layout.crosses if featuriser.term_kinds[linear.KEY] else []
+        keys = [featuriser.layout.cross_codes.raw_columns(cross) for cross in crosses]
         bins = self.columns[: featuriser.n_label_free] if featuriser.term_kinds[linear.BIN] else []
         texts = [[bag] for bag in range(featuriser.inputs.n_bags)] + [*featuriser.pairs[: linear.MAX_CROSSED_PAIRS]]
-        hashed = [
-            self._made("", *(self.raw_columns[raw_column] for raw_column in group if raw_column >= 0))
-            for group in keys + texts
-        ]
+        hashed = [self._made("", *(self.raw_columns[raw_column] for raw_column in group)) for group in keys + texts]
         return [each.sources for each in bins + hashed]
 
     def _made(self, function: str, *of: StackColumn) -> StackColumn:
         sources = dict.fromkeys(source for each in of for source in each.sources)
         return StackColumn(f"{function}({', '.join(each.name for each in of)})", tuple(sources))
 
+    def _binned(self, raw_column: int, bins: int) -> StackColumn:
+        name, sources = self.raw_columns[raw_column]
+        return StackColumn(binned_name(name, bins), sources)
+
     def _tabular(self, layout: Layout) -> Iterator[StackColumn]:
-        for role, function, raw_columns, _ in layout.columns:
-            of = [self.raw_columns[raw_column] for raw_column in raw_columns if raw_column >= 0]
+        for role, function, raw_columns, _, cross in layout.columns:
+            of = [self.raw_columns[raw_column] for raw_column in raw_columns]
+            if cross:
+                of = [self._binned(*each) for each in layout.cross_codes.decode(cross)]
             if role != "linear":
                 yield self._made(function, *of) if function else of[0]
         yield from self._scores("linear_score", LINEAR, layout.n_linear)

@@ -20,6 +20,8 @@ import numpy as np
 
 from embedforest import storage
 from embedforest.errors import InputError
+from embedforest.features import deviations
+from embedforest.features.cross_codes import FINE_BINS
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.rows import Inputs
@@ -131,6 +133,12 @@ def _upgrade_format_1(settings: dict[str, Any], parts: dict[str, Arrays]) -> Non
     """Rewrite a model of format 1, whose terms were fixed, as format 2."""
     settings["inputs"]["sorts_lists"] = False
     parts["featuriser"] = {_FORMAT_1_NAMES.get(key, key): array for key, array in parts["featuriser"].items()}
+    parts["featuriser"] |= {
+        "deviation_sources": deviations.NONE.sources,
+        "usual_values": deviations.NONE.usual,
+        "cross_edges": np.empty((0, FINE_BINS - 1), np.float32),
+        "unbinned_numbers": np.empty(0, np.int64),
+    }
     weights = {"linear": settings["linear_weight"], "head": settings["head_weight"]}
     terms = settings["terms"] = [{"kind": kind, "weight": weight} for kind, weight in weights.items() if weight]
     parts[f"forest_{len(terms)}"] = parts["forest"]

@@ -6,9 +6,9 @@ from itertools import chain
 
 import numpy as np
 
-from embedforest.datasets.key_counts import counter_of, most_frequent
-from embedforest.datasets.parts import parts_of
-from embedforest.datasets.stage_outputs import Prepared
+from embedforest.datasets.key_counts import Counter, counter_of, entry_half_lives, most_frequent
+from embedforest.datasets.parts import BLOCK_ROWS, parts_of
+from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
 from embedforest.features import counting
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds
@@ -16,7 +16,7 @@ from embedforest.model.model import Model
 from embedforest.runtime.progress import Progress
 from embedforest.runtime.run import Run
 
-TRAINING, EARLIER, LATER = range(3)  # the folds of the sums: see `count_newer_rows`
+TRAINING, VALIDATION, EARLIER, LATER = PERIODS = range(4)  # from the oldest: see `count_newer_rows`
 ALWAYS_KEPT = 1 << 60  # the frequency given to an ID that has an embedding
 
 
@@ -25,28 +25,59 @@ def keys_of(featuriser: Featuriser) -> np.ndarray:
     return np.sort(featuriser.index[featuriser.index[:, 0] != 0, 0])
 
 
+def _newer_weights(lengths: np.ndarray, half_life: float) -> np.ndarray:
+    """How much each period's sums weigh at the end of the last, from the newer periods' lengths in time buckets.
+
+    The training rows have faded among themselves already. A newer period's rows all take the mean of their weights.
+    """
+    if half_life == np.inf:
+        return np.ones(1 + len(lengths))
+    step, ages = 0.5 ** (1 / half_life), lengths.sum() - np.append(0, lengths.cumsum())
+    means = (1 - step**lengths) / (1 - step) / np.maximum(lengths, 1e-9)
+    return step**ages * np.append(1, means)
+
+
 @dataclass(frozen=True)
 class NewerCounts:
     model: Model
+    counter: Counter  # with the training rows' folds
     keys: np.ndarray
     vocabulary: np.ndarray
-    sums: np.ndarray  # (entries, folds, terms)
-    totals: np.ndarray  # (folds, terms)
-    strength: float
+    fold_totals: np.ndarray  # (folds, terms): of the training rows
+    trained: np.ndarray  # (entries, terms): the model's counting features, with 0 for a new key
+    sums: np.ndarray  # (entries, newer periods, terms)
+    totals: np.ndarray  # (newer periods, terms)
 
-    def through(self, fold: int) -> Model:
-        """The model with the counts of every fold up to this one, scaled to the training rows as its trees expect."""
-        visible = np.array([np.arange(3) <= fold, np.arange(3) == TRAINING], np.float32)
-        entries = np.arange(len(self.sums), dtype=np.int32)
-        counts = counting.counting_features(self.sums, self.totals, visible, self.strength, entries, entries * 0)
+    def _counts(self, entries: np.ndarray, half_life: float, period: int) -> np.ndarray:
+        strength = self.counter.faded_strength(half_life)
+        totals = np.vstack([self.counter.folds.visible(half_life)[-1] @ self.fold_totals, self.totals[:period]])
+        count, rates = self.trained[entries, :1], self.trained[entries, 1:]
+        training = np.hstack([count, rates * (count + strength) + count * totals[TRAINING, 1:] / totals[TRAINING, 0]])
+        sums = np.concatenate([training[:, None], self.sums[entries, :period]], axis=1)
+        weights = _newer_weights(self.totals[:period, 0] / self.fold_totals[:, 0].mean(), half_life)
+        visible = np.array([weights, np.arange(len(weights)) == TRAINING], np.float32)
+        places = np.arange(len(entries), dtype=np.int32)
+        return counting.counting_features(sums, totals, visible, strength, places, places * 0)
+
+    def through(self, period: int) -> Model:
+        """The model with the counts of every period up to this one, scaled to the training rows as its trees expect."""
+        counts = np.full(self.trained.shape, np.nan, np.float32)
+        half_lives = entry_half_lives(self.model.featuriser.crosses, self.keys)
+        for half_life in np.unique(half_lives):
+            own = np.flatnonzero(half_lives == half_life)
+            for entries in np.array_split(own, len(own) // BLOCK_ROWS + 1):
+                counts[entries] = self._counts(np.append(0, entries), half_life, period)[1:]  # place 0 reads as unseen
+        counts[0] = np.nan
         tables = {"index": counting.build_index(self.keys), "vocabulary": self.vocabulary, "counts": counts[:, None]}
         return replace(self.model, featuriser=replace(self.model.featuriser, **tables))  # type: ignore[arg-type]
 
 
-def count_newer_rows(run: Run, prepared: Prepared, model: Model, until: float, progress: Progress) -> NewerCounts:
-    """Test rows after the time `until` are LATER; the other test rows and the validation rows are EARLIER."""
+def count_newer_rows(
+    run: Run, prepared: Prepared, features: FittedFeatures, model: Model, until: float, progress: Progress
+) -> NewerCounts:
+    """Test rows after the time `until` are LATER, and the other test rows are EARLIER."""
     featuriser, limit = model.featuriser, run.pipeline.features.max_keys
-    counter = counter_of(prepared, Folds(edges=(float(np.nextafter(until, np.inf)),)))
+    counter = counter_of(prepared, Folds(edges=(float(np.nextafter(until, np.inf)),)), featuriser.cross_edges)
     valid = parts_of(prepared, "valid")
     jobs = [[part] for part in valid + parts_of(prepared, "test")]
     rows = [part.rows for (part,) in jobs]
@@ -59,13 +90,13 @@ def count_newer_rows(run: Run, prepared: Prepared, model: Model, until: float, p
     keys = most_frequent(chain([(old_keys, frequencies)], found), limit)[0]
     entries = np.append(0, counting.find_entries(keys[:, None], featuriser.index))
 
-    sums, totals = np.zeros((len(entries), 3, old.shape[1])), np.zeros((3, old.shape[1]))
-    totals[TRAINING] = np.take(prepared.totals, counter.kept_terms)
-    count, prior = old[entries, :1], totals[TRAINING, 1:] / totals[TRAINING, 0]
-    sums[:, TRAINING] = np.hstack([count, old[entries, 1:] * (count + counter.strength) + count * prior])
+    totals = np.zeros((len(PERIODS) - 1, old.shape[1]))
+    sums = np.zeros((len(entries), *totals.shape))
     counted = run.map("count newer rows", partial(counter.exact_sums, featuriser.crosses, keys), jobs, rows, progress)
     for number, (cells, more, more_totals) in enumerate(counted):
-        folds = np.array([EARLIER, EARLIER if number < len(valid) else LATER])
-        np.add.at(sums, (cells // 2, folds[cells % 2]), more)
-        np.add.at(totals, folds, more_totals[:, counter.kept_terms])
-    return NewerCounts(model, keys, featuriser.vocabulary[entries], sums, totals, counter.strength)
+        periods = np.array([VALIDATION, VALIDATION] if number < len(valid) else [EARLIER, LATER]) - VALIDATION
+        np.add.at(sums, (cells // 2, periods[cells % 2]), more)
+        np.add.at(totals, periods, more_totals[:, counter.kept_terms])
+    fold_totals, vocabulary = np.array(features.fold_totals)[:, counter.kept_terms], featuriser.vocabulary[entries]
+    counter = replace(counter, folds=features.folds)
+    return NewerCounts(model, counter, keys, vocabulary, fold_totals, old[entries], sums, totals)

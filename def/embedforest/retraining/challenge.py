@@ -12,7 +12,7 @@ from embedforest import storage
 from embedforest.datasets.featurised import featurised_table
 from embedforest.datasets.parts import Part, packed_rows, parts_of, weighted_labels_of
 from embedforest.datasets.shuffle import shard_rows_of
-from embedforest.datasets.stage_outputs import Prepared
+from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
 from embedforest.errors import InputError
 from embedforest.model.compatibility import Changes, changed_inputs, columns_read_alike, unaccepted
 from embedforest.model.latency import SINGLE_ROWS
@@ -71,6 +71,7 @@ class Challenge:
     run: Run
     splits: SplitFiles
     prepared: Prepared
+    features: FittedFeatures
     changed: Changes  # the columns whose values have changed since the champion's data
 
     def _in_columns_of(self, model: Model) -> Prepared:
@@ -166,7 +167,7 @@ class Challenge:
         models, scores, losses, newer = {CHALLENGER: challenger}, {CHALLENGER: raw, CONSTANT: constant}, {}, None
         if settings.catch_up and self.splits.order and challenger.featuriser.n_counting:
             until = defender.until if defender and self.splits.order == "time" else -np.inf
-            newer = count_newer_rows(self.run, self.prepared, challenger, until, progress)
+            newer = count_newer_rows(self.run, self.prepared, self.features, challenger, until, progress)
             fresher = self._scores(newer.through(EARLIER), jobs, progress)[0]
             losses = {"without": target.loss(raw, labelled), "with": target.loss(fresher, labelled)}
             if losses["with"] >= losses["without"]:

@@ -184,7 +184,7 @@ def _challenge(
         reuse = Reuse(run, prepared, history, champion) if pipeline.retrain.network != "scratch" else None
         trained = train_stages(run, prepared, reuse or up_to_network)
         model, report = conclude(run, trained, files)
-        verdict = Challenge(run, splits, prepared, changed).decide(model, champion)
+        verdict = Challenge(run, splits, prepared, trained.features, changed).decide(model, champion)
         drifts = _drift(splits, prepared, model, verdict, changed)
         recording.print_verdict(verdict, drifts)
         if reuse:

@@ -22,6 +22,7 @@ from embedforest.datasets.stage_outputs import (
     write_network,
 )
 from embedforest.features import counting, overlap
+from embedforest.features.deviations import Source
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds
@@ -36,7 +37,7 @@ from embedforest.runtime.stage import RowCount, Stage, Workspace
 from embedforest.selection.trained import Trained
 from embedforest.sizing.size_estimate import known_size_estimate, require_room
 from embedforest.stages.featurise import featurise
-from embedforest.stages.fit_features import fit_features
+from embedforest.stages.fit_features import Choices, fit_features
 from embedforest.stages.network import layout_of, train_network
 from embedforest.training.pipeline import FirstStages
 
@@ -60,14 +61,15 @@ def _id_keys(featuriser: Featuriser, column: int) -> np.ndarray:
 
 
 def names_of(prepared: Prepared, featuriser: Featuriser, layout: Embedding) -> Names:
-    inputs, terms = featuriser.inputs, counter_of(prepared, Folds()).kept_terms[: featuriser.counts.shape[2]]
+    inputs, counter = featuriser.inputs, counter_of(prepared, Folds(), featuriser.cross_edges)
+    terms = counter.kept_terms[: featuriser.counts.shape[2]]
     ids = [_id_keys(featuriser, column) for column in range(len(inputs.category))]
     grams = np.arange(inputs.n_bags * len(featuriser.gram_weights), dtype=np.uint64)
     embedded = [ids[column] for column in layout.id_columns]
 
     def name_of(column: TabularColumn) -> str:
         """Saved networks hold these names, so they must never change."""
-        role, _, of, part = column
+        role, _, of, part, cross = column
         match role:
             case "number":
                 return f"number {inputs.number_names[of[0] - len(inputs.fields)]}"
@@ -78,8 +80,10 @@ def names_of(prepared: Prepared, featuriser: Featuriser, layout: Embedding) -> N
                 return f"length {of[0] * len(overlap.LENGTHS) + part}"
             case "overlap":
                 return f"{overlap.MEASURES[part]} {of}"
+            case "deviation":
+                return f"deviation {of}"
             case "counting":
-                return f"count {of} {terms[part]}"
+                return f"count {cross} {terms[part]}"
             case "linear":
                 return f"linear {part}"
 
@@ -138,9 +142,10 @@ def transplant(
 
 @dataclass(frozen=True, kw_only=True)
 class SavedNetworks(Networks):
-    """A version's networks, as a later retraining run finds them. The fields' names are those of release 0.1.0."""
+    """A version's networks, as a later retraining run finds them. Those of release 0.1.0 have no `deviations`."""
 
-    families: list[list[int]]  # the feature crosses
+    families: list[list[int]]  # the feature crosses, under their released name
+    deviations: list[Source] = field(default_factory=list)
     unit: tuple[int | None, bool]  # see `_unit_of`
     rows_used: dict[str, RowCount] = field(default_factory=dict)
 
@@ -211,7 +216,7 @@ class Reuse:
         obstacle, old = self._obstacle(), None
         if self.champion and not obstacle:
             old = SavedNetworks.read(self.champion.fetch(NETWORK))
-        features = fit_features(run, prepared, old.families if old else None)
+        features = fit_features(run, prepared, Choices(old.families, old.deviations) if old else None)
         require_room(run, known_size_estimate(run.pipeline, prepared, features))
         featurised = featurise(run, prepared, features, lasting_roles=True)
         start = self._start(old, features, featurised) if old else None
@@ -228,8 +233,13 @@ class Reuse:
         storage.write_arrays(
             f"{folder}/names.npz", names_of(self.prepared, featuriser, network(EMBEDDINGS)[0])._asdict()
         )
-        crosses, unit = featuriser.crosses.tolist(), _unit_of(self.run, trained.features)
-        SavedNetworks(id=trained.network.id, curves=trained.network.curves, families=crosses, unit=unit).write(folder)
+        SavedNetworks(
+            id=trained.network.id,
+            curves=trained.network.curves,
+            families=featuriser.crosses.tolist(),
+            deviations=[(category, number, divisor) for category, number, divisor in featuriser.layout.deviations],
+            unit=_unit_of(self.run, trained.features),
+        ).write(folder)
         old = self.champion.history if self.champion and self.used else None
         born = old.network_from if old else self.history.trained_before
         return replace(self.history, network_recipe=self.recipe, network_from=born)

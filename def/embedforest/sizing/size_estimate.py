@@ -12,8 +12,9 @@ from embedforest.datasets.key_counts import MAX_RATES
 from embedforest.datasets.shuffle import shard_rows_of
 from embedforest.datasets.splitting import MAX_SPLIT_ROWS
 from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
-from embedforest.features import overlap
-from embedforest.features.crosses import MAX_CROSSED_COLUMNS
+from embedforest.features import deviations, overlap
+from embedforest.features.cross_codes import FADINGS, CrossCodes
+from embedforest.features.crosses import MAX_CROSSED_COLUMNS, MAX_FADED, binned_candidates
 from embedforest.features.embedding import Embedding
 from embedforest.features.layout import Layout
 from embedforest.features.quantising import MAX_BINS
@@ -74,6 +75,17 @@ def known_size_estimate(pipeline: spec.Pipeline, prepared: Prepared, features: F
     return SizeEstimate(pipeline, rows, schema.layout, schema.bin_counts, features.vocabulary_sizes)
 
 
+def _most_crosses(pipeline: spec.Pipeline, inputs: Inputs) -> int:
+    settings, n_fields, n_numbers = pipeline.features, len(inputs.fields), len(inputs.number_names)
+    if not settings.counting or not settings.combinations:
+        return n_fields
+    crossed = min(n_fields + n_numbers, MAX_CROSSED_COLUMNS)
+    binned = binned_candidates(CrossCodes(n_fields, n_numbers), range(n_fields), range(n_numbers))
+    combined = min(settings.combinations, math.comb(crossed, 2) + math.comb(crossed, 3) + len(binned))
+    faded = len(FADINGS) * min(n_fields + math.comb(n_fields, 2), MAX_FADED) if pipeline.data.time else 0
+    return n_fields + combined + faded
+
+
 def guessed_size_estimate(
     pipeline: spec.Pipeline, inputs: Inputs, files: dict[str, list[SourceFile]], most: bool
 ) -> SizeEstimate:
@@ -84,10 +96,7 @@ def guessed_size_estimate(
     moved = {split: min(int(rows["train"] * shares[split]), MAX_SPLIT_ROWS) for split in shares if split not in rows}
     rows |= moved | {"train": max(int((rows["train"] - sum(moved.values())) * (most or data.negative_rate)), 1)}
     n_outputs = (GUESSED_CLASSES if most else 2) if TASKS[pipeline.task].output_per_class else 1
-    raw_columns = min(len(inputs.fields) + len(inputs.number_names), MAX_CROSSED_COLUMNS)
-    combined = min(
-        settings.combinations * settings.counting * most, math.comb(raw_columns, 2) + math.comb(raw_columns, 3)
-    )
+    may_deviate = most and settings.combinations and inputs.category and inputs.numeric
     tabular = Layout(
         inputs,
         settings.grams,
@@ -95,7 +104,8 @@ def guessed_size_estimate(
         one_hots=[] if most else [(category, 0) for category in range(len(inputs.category))],
         pairs=list(combinations(range(len(inputs.text)), 2))[: overlap.MAX_PAIRS],
         with_overlap=settings.overlap,
-        crosses=[()] * (len(inputs.fields) + combined),
+        deviations=[(0, 0, -1)] * deviations.MAX_CHOSEN if may_deviate else [],
+        crosses=[(0,)] * (_most_crosses(pipeline, inputs) if most else len(inputs.fields)),
         features_a_cross=1 + min(n_outputs, MAX_RATES) if settings.counting else 0,
         n_linear=n_outputs if settings.linear_score and inputs.fields else 0,
     )

@@ -1,10 +1,12 @@
 """Stage 2: fit the featuriser on the training rows.
 
-Choices (feature crosses, priors, bin edges) are made on a sample, the first rows. Counts come from every shard.
+Choices (feature crosses, deviations, priors, bin edges) are made on the first rows. Counts come from every shard.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +19,9 @@ from embedforest.datasets.stage_outputs import (
     FittedFeatures,
     Prepared,
 )
-from embedforest.features import counting, linear, overlap
-from embedforest.features.crosses import select_crosses
+from embedforest.features import counting, deviations, linear, overlap
+from embedforest.features.cross_codes import names_in
+from embedforest.features.crosses import faded_copies, select_crosses
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds, folds_like_validation, is_among, time_buckets
 from embedforest.features.quantising import MAX_BINS, quantile_edges, quantise
@@ -27,9 +30,18 @@ from embedforest.features.text import tokenise
 from embedforest.runtime.progress import Progress, say
 from embedforest.runtime.run import Run
 from embedforest.runtime.stage import RowCount, Stage, Workspace
+from embedforest.tasks.target import Target
 
 SEARCH_ROWS = 60_000
 MAX_LINEAR_ROWS = 20_000_000  # the linear score is one process's pass, so it reads at most so many rows in all
+DEVIATION_SEARCH_ROWS, MAX_DEVIATION_ROWS = 200_000, 2_000_000  # to choose deviations, and to find usual values
+
+
+class Choices(NamedTuple):
+    """Those of an earlier featuriser, for one that must make the same columns."""
+
+    crosses: list[list[int]]
+    deviations: list[deviations.Source]
 
 
 def _choose_folds(data: spec.Data, inputs: Inputs, train: pa.Table, valid: pa.Table) -> Folds:
@@ -41,11 +53,12 @@ def _choose_folds(data: spec.Data, inputs: Inputs, train: pa.Table, valid: pa.Ta
     return Folds(field=folds_like_validation(known.value_hashes, new.value_hashes))
 
 
-def _label_free(settings: spec.Features, inputs: Inputs, n_outputs: int, sample: Shard) -> Featuriser:
+def _label_free(settings: spec.Features, counter: Counter, sample: Shard) -> Featuriser:
     """A featuriser with its text statistics, and every other table empty.
 
     Numbers alone get no linear score: trees model them better than its bins do.
     """
+    inputs, n_outputs = counter.inputs, counter.target.n_outputs
     tokens = tokenise(sample.rows.data, sample.rows.spans, len(inputs.text), inputs.n_bags, settings.grams, True)
     no_edges = np.empty((0, MAX_BINS), np.float32)
     return Featuriser(
@@ -53,13 +66,17 @@ def _label_free(settings: spec.Features, inputs: Inputs, n_outputs: int, sample:
         gram_weights=overlap.gram_weights(tokens, len(inputs.text), settings.grams),
         pairs=overlap.text_pairs(tokens, len(inputs.text)),
         with_overlap=np.array(settings.overlap),
+        deviation_sources=deviations.NONE.sources,
+        usual_values=deviations.NONE.usual,
         crosses=counting.crosses_of((field,) for field in range(len(inputs.fields))),
+        cross_edges=counter.cross_edges,
         index=counting.build_index(np.empty(0, np.uint64)),
         vocabulary=np.zeros(1, np.int32),
         one_hots=np.empty((0, 2), np.int64),
         label_free_edges=no_edges,
         counts=np.empty((1, 1, 0), np.float32),
         term_kinds=np.full(len(linear.START_PRIOR_STDS), settings.linear_score and bool(inputs.fields)),
+        unbinned_numbers=np.empty(0, np.int64),
         linear_weights=np.zeros((1, 1, n_outputs), np.float32),
         linear_base=np.zeros((1, n_outputs), np.float32),
         label_edges=no_edges,
@@ -68,6 +85,10 @@ def _label_free(settings: spec.Features, inputs: Inputs, n_outputs: int, sample:
 
 def _label_free_values(featuriser: Featuriser, sample: Shard) -> np.ndarray:
     return np.concatenate([featuriser.parts(block.rows).values for block in sample.blocks()])
+
+
+def _numbers_of(inputs: Inputs, *parts: str) -> list[int]:
+    return [number for number, (part, _) in enumerate(inputs.number_sources) if part in parts]
 
 
 def _choose_crosses(settings: spec.Features, counter: Counter, featuriser: Featuriser, sample: Shard) -> np.ndarray:
@@ -83,9 +104,50 @@ def _choose_crosses(settings: spec.Features, counter: Counter, featuriser: Featu
         sample.labelled.weights,
         n_fields=len(featuriser.inputs.fields),
         numbers=sample.rows.numbers,
+        binnable=_numbers_of(featuriser.inputs, "", "hour"),
         limit=settings.combinations,
     )
+    if counter.folds.edges:
+        crosses += faded_copies(crosses, len(featuriser.inputs.fields))
     return counting.crosses_of(crosses)
+
+
+def _ranked_blocks(
+    counter: Counter, featuriser: Featuriser, parts: list[Part], rows: int
+) -> Iterator[tuple[np.ndarray, Shard]]:
+    """The first rows in blocks, each with its IDs' ranks."""
+    for part in first_parts(parts, rows):
+        for block in read_shard(counter.inputs, counter.folds, part).blocks():
+            yield featuriser.parts(block.rows).ids, block
+
+
+def _choose_deviations(
+    settings: spec.Features, counter: Counter, featuriser: Featuriser, parts: list[Part]
+) -> list[deviations.Source]:
+    inputs = featuriser.inputs
+    if not settings.combinations or not inputs.category or not inputs.numeric:
+        return []
+    blocks = _ranked_blocks(counter, featuriser, parts, DEVIATION_SEARCH_ROWS)
+    columns = [(ranks, block.rows.numbers, block.labelled.labels, block.labelled.weights) for ranks, block in blocks]
+    ranks, numbers, labels, weights = map(np.concatenate, zip(*columns, strict=True))
+    targets = counter.target.outcomes(labels)[:, counter.rate_columns[0]]
+    return deviations.choose_deviations(ranks, numbers, len(inputs.numeric), targets, weights)
+
+
+def _with_deviations(
+    counter: Counter, featuriser: Featuriser, parts: list[Part], sources: list[deviations.Source], sizes: list[int]
+) -> Featuriser:
+    blocks = _ranked_blocks(counter, featuriser, parts, MAX_DEVIATION_ROWS)
+    found = deviations.fit_deviations(sources, ((ranks, block.rows.numbers) for ranks, block in blocks), sizes)
+    return replace(featuriser, deviation_sources=found.sources, usual_values=found.usual)
+
+
+def _base_scores(target: Target, folds: Folds, totals: np.ndarray) -> np.ndarray:
+    """Each out-of-fold table's. One that reads no rows takes all rows' score, rounded so as to hide their labels."""
+    seen = folds.visible() @ totals
+    base = target.base_score(seen).astype(np.float32)
+    base[seen[:, 0] == 0] = base[-1].round(1)
+    return base
 
 
 def _choose_prior_stds(counter: Counter, featuriser: Featuriser, sample: Shard, base: np.ndarray) -> np.ndarray:
@@ -128,30 +190,37 @@ class FitFeatures(Stage[FittedFeatures]):
     settings: spec.Features
     data: spec.Data
     prepared: Prepared
-    crosses: list[list[int]] | None  # the feature crosses to count, if they are not to be chosen
+    choices: Choices | None
 
     def work(self, workspace: Workspace) -> FittedFeatures:
-        prepared, crosses, folder, progress = self.prepared, self.crosses, workspace.folder, workspace.progress
+        prepared, choices, folder, progress = self.prepared, self.choices, workspace.folder, workspace.progress
         inputs, target, parts = prepared.inputs, prepared.target, parts_of(prepared, "train")
         first = read_sample(parts, max(parts[0].rows, SAMPLE_ROWS))
         valid = read_sample(parts_of(prepared, "valid"), SEARCH_ROWS)
         folds, settings = _choose_folds(self.data, inputs, first, valid), self.settings
-        counter, sample = counter_of(prepared, folds), shard_of(inputs, folds, first.slice(0, SAMPLE_ROWS))
+        sample = shard_of(inputs, folds, first.slice(0, SAMPLE_ROWS))
+        counter = counter_of(prepared, folds, counting.cross_edges(sample.rows.numbers))
         del first, valid
         if not folds.visible()[:-1].any():
             say("The training rows span less than data.label_delay, so no feature is made from other rows' labels.")
             settings = settings.model_copy(update={"counting": False, "linear_score": False})
-        featuriser = _label_free(settings, inputs, target.n_outputs, sample)
-        chosen = counting.crosses_of(crosses) if crosses else _choose_crosses(settings, counter, featuriser, sample)
+        featuriser = _label_free(settings, counter, sample)
+        chosen = (
+            counting.crosses_of(choices.crosses) if choices else _choose_crosses(settings, counter, featuriser, sample)
+        )
         featuriser = replace(featuriser, crosses=chosen)
         progress("choose combinations", sample.rows.size, sample.rows.size)
         featuriser, totals, vocabulary_sizes = count_keys(workspace, settings, counter, featuriser, parts)
-        base = target.base_score(folds.visible() @ totals).astype(np.float32)
+        sources = choices.deviations if choices else _choose_deviations(settings, counter, featuriser, parts)
+        featuriser = _with_deviations(counter, featuriser, parts, sources, vocabulary_sizes)
+        base = _base_scores(target, folds, totals)
         if not featuriser.term_kinds.any():
             base[:] = base[-1]
         featuriser = replace(
             featuriser,
             label_free_edges=quantile_edges(_label_free_values(featuriser, sample)),
+            # A row's day is new to the earlier rows that it learns from, while served rows fall in the last day's bin.
+            unbinned_numbers=np.array(_numbers_of(inputs, "day") if self.data.time else [], np.int64),
             linear_weights=np.zeros((1, *base.shape), np.float32),
             linear_base=base,
         )
@@ -161,18 +230,21 @@ class FitFeatures(Stage[FittedFeatures]):
         featuriser = replace(featuriser, label_edges=quantile_edges(np.concatenate(values)))
         storage.write_arrays(f"{folder}/featuriser.npz", featuriser.to_arrays())
         storage.write_arrays(f"{folder}/schema.npz", featuriser.schema().to_arrays())
-        names, rows = inputs.fields + inputs.number_names, total_rows(parts)
+        rows = total_rows(parts)
         used = {"choices": sample.rows.size, "counts": rows}
+        if sources:
+            used["usual_values"] = total_rows(first_parts(parts, MAX_DEVIATION_ROWS))
         if featuriser.term_kinds.any():
             used["linear_score"] = total_rows(first_parts(parts, MAX_LINEAR_ROWS))
         return FittedFeatures(
             rows_used={part: RowCount(count, rows) for part, count in used.items()},
             inputs=inputs,
             folds=folds,
+            fold_totals=totals.tolist(),
             vocabulary_sizes=vocabulary_sizes,
-            counted=[[names[column] for column in cross if column >= 0] for cross in featuriser.crosses],
+            counted=[names_in(cross, inputs.fields, inputs.number_names) for cross in featuriser.crosses.tolist()],
         )
 
 
-def fit_features(run: Run, prepared: Prepared, crosses: list[list[int]] | None = None) -> FittedFeatures:
-    return FitFeatures(run.pipeline.features, run.pipeline.data, prepared, crosses).run(run, "features")
+def fit_features(run: Run, prepared: Prepared, choices: Choices | None = None) -> FittedFeatures:
+    return FitFeatures(run.pipeline.features, run.pipeline.data, prepared, choices).run(run, "features")
