@@ -16,7 +16,12 @@ import pytest
 import s3fs
 
 import embedforest
+from embedforest import spec
+from embedforest.runtime.executor import Executor
+from embedforest.runtime.run import Run
+from embedforest.stages.prepare import prepare
 from embedforest.tables.synthetic import SyntheticLog
+from embedforest.training.checks import check_pipeline
 
 QUICK = ["network.epochs=3", "network.residual_units=[16]", "forest.rounds=60", "forest.patience=10"]
 
@@ -54,6 +59,14 @@ def fit(tmp_path, untracked):
         return report, embedforest.load(tmp_path / out / "model")
 
     return fit
+
+
+def prepared_run(folder, table, features, name="log", **data):
+    pq.write_table(pa.table(table), folder / f"{name}.parquet")
+    settings = {"data": {"train": folder / f"{name}.parquet", "label": "y", **data}, "features": features}
+    pipeline, files, inputs = check_pipeline(spec.load_pipeline(settings, QUICK))
+    run = Run(pipeline, str(folder / name), Executor())
+    return run, prepare(run, inputs, files)
 
 
 def stage_in(out, name, output):

@@ -150,7 +150,8 @@ def test_vector_sums_equal_numpy(width):
 def test_counting_features_equal_a_filter_over_visible_rows(folds):
     rng, visible = np.random.default_rng(0), folds.visible()
     ids, labels, fold = rng.integers(60, size=300), rng.integers(2, size=300), rng.integers(folds.count, size=300)
-    keys = counting.make_keys(ids.astype(np.uint64)[:, None], np.empty((300, 0), "f4"), counting.crosses_of([(0,)]))
+    hashes, numbers = ids.astype(np.uint64)[:, None], np.empty((300, 0), "f4")
+    keys = counting.make_keys(hashes, numbers, counting.crosses_of([(0,)]), counting.cross_edges(numbers))
     entries = counting.find_entries(keys, counting.build_index(np.unique(keys)))
     terms, sums = np.stack([np.ones(300), labels], 1), np.zeros((61, folds.count, 2))
     counting.accumulate(entries, fold, terms, sums)
@@ -210,8 +211,8 @@ def test_the_combination_that_matters_is_selected_first_and_useless_numbers_neve
         return features
 
     nothing = np.empty((8_000, 0))
-    assert select_crosses(counted, nothing, labels, np.ones(8_000), 5, nothing, 8)[5] == (1, 3)
-    assert select_crosses(counted, nothing, labels, np.ones(8_000), 0, ids, 8) == [(1, 3)]
+    assert select_crosses(counted, nothing, labels, np.ones(8_000), 5, nothing, [], 8)[5] == (1, 3)
+    assert select_crosses(counted, nothing, labels, np.ones(8_000), 0, ids, [], 8) == [(1, 3)]
 
 
 def test_the_linear_model_approaches_the_l2_optimum_and_lanes_learn_apart():

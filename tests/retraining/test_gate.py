@@ -21,19 +21,15 @@ from embedforest.network.resuming import restore
 from embedforest.retraining import drift, gate, unseen
 from embedforest.retraining.catch_up import EARLIER, LATER, count_newer_rows
 from embedforest.retraining.reuse import names_of, transplant
-from embedforest.runtime.executor import Executor
-from embedforest.runtime.run import Run
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
 from embedforest.stages.network import layout_of
-from embedforest.stages.prepare import prepare
 from embedforest.tasks.binary import Binary
 from embedforest.tasks.multiclass import Multiclass
 from embedforest.tasks.regression import Regression
 from embedforest.tasks.target import WeightedLabels
-from embedforest.training.checks import check_pipeline
 from embedforest.training.pipeline import up_to_network
-from tests.conftest import QUICK
+from tests.conftest import prepared_run
 
 BINARY = Binary(["0", "1"])
 
@@ -92,14 +88,6 @@ def test_a_champions_scores_keep_their_meaning_under_another_target():
     assert not old.same_meaning(Multiclass(["0", "1", "2"]))
 
 
-def prepared_run(folder, table, features, name="log", **data):
-    pq.write_table(pa.table(table), folder / f"{name}.parquet")
-    settings = {"data": {"train": folder / f"{name}.parquet", "label": "y", **data}, "features": features}
-    pipeline, files, inputs = check_pipeline(spec.load_pipeline(settings, QUICK))
-    run = Run(pipeline, str(folder / name), Executor())
-    return run, prepare(run, inputs, files)
-
-
 def test_drift_is_found_in_the_columns_that_moved_and_no_others(tmp_path):
     rng, new = np.random.default_rng(0), np.arange(20_000) >= 18_000
     ids, x = rng.integers(50, size=len(new)), rng.normal(size=len(new))
@@ -141,16 +129,17 @@ def test_several_impressions_a_request_are_no_drift(tmp_path, roles):
 def test_caught_up_counts_are_those_of_all_the_rows(tmp_path):
     rng, times = np.random.default_rng(0), np.arange(2_000)
     ids, labels = times // 200 + rng.integers(8, size=len(times)), rng.random(len(times)) < 0.3
-    features = {"category": ["id"], "linear_score": False}
+    features = {"category": ["id"], "linear_score": False, "combinations": 0}
     run, prepared = prepared_run(tmp_path, {"id": ids, "y": labels, "t": times}, features, time="t")
-    featuriser = fit_features(run, prepared).featuriser().for_serving()
+    fitted = fit_features(run, prepared)
+    featuriser = fitted.featuriser().for_serving()
     model = Model(prepared.target, featuriser, None, np.empty((2, 0)), ())
-    newer = count_newer_rows(run, prepared, model, 1_899, quietly)
+    newer = count_newer_rows(run, prepared, fitted, model, 1_899, quietly)
     probe = featuriser.inputs.pack(pa.table({"id": np.arange(18)}))
     for slot, end in ((EARLIER, 1_900), (LATER, 2_000)):
         rows, positives = Counter(ids[:end]), Counter(ids[:end][labels[:end]])
         expected = [
-            (rows[n] * 1_600 / end, (positives[n] - rows[n] * labels[:end].mean()) / (rows[n] + newer.strength))
+            (rows[n] * 1_600 / end, (positives[n] - rows[n] * labels[:end].mean()) / (rows[n] + newer.counter.strength))
             if rows[n]
             else (np.nan, np.nan)
             for n in range(18)
@@ -158,6 +147,32 @@ def test_caught_up_counts_are_those_of_all_the_rows(tmp_path):
         caught_up = newer.through(slot).featuriser
         np.testing.assert_allclose(caught_up.label_values(probe, np.zeros(18, np.int64)), expected, atol=1e-4)
         assert np.array_equal(caught_up.parts(probe).ids, featuriser.parts(probe).ids)
+
+
+def test_catching_up_goes_on_fading_the_older_rows(tmp_path):
+    """The 1,500 training rows make buckets of 100, and so does each newer period. The rate rises all the while."""
+    rng, times = np.random.default_rng(0), np.arange(1_800)
+    ids = rng.integers(6, size=len(times))
+    table = pa.table({"id": ids, "y": rng.random(len(times)) < times / 1_800 * (ids + 1) / 6, "t": times})
+    newer_files = {split: tmp_path / f"{split}.parquet" for split in ("valid", "test")}
+    pq.write_table(table.slice(1_500, 100), newer_files["valid"])
+    pq.write_table(table.slice(1_600), newer_files["test"])
+    features = {"category": ["id"], "linear_score": False}
+    run, prepared = prepared_run(tmp_path, table.slice(0, 1_500), features, time="t", **newer_files)
+    fitted = fit_features(run, prepared)
+    model = Model(prepared.target, fitted.featuriser().for_serving(), None, np.empty((2, 0)), ())
+    newer = count_newer_rows(run, prepared, fitted, model, 1_699, quietly)
+    probe, labels = prepared.inputs.pack(pa.table({"id": np.arange(6)})), table["y"].to_numpy()
+    buckets = np.where(times < 1_500, np.searchsorted(fitted.folds.edges, times, side="right"), times // 100)
+    for period, end in ((EARLIER, 1_700), (LATER, 1_800)):
+        found = newer.through(period).featuriser.label_values(probe, np.zeros(6, np.int64))
+        for cross, half_life in enumerate((np.inf, 0.5, 2)):
+            weights = 0.5 ** ((buckets[end - 1] - buckets[:end]) / half_life)
+            counts, prior = np.bincount(ids[:end], weights), np.average(labels[:end], weights=weights)
+            excess = np.bincount(ids[:end], weights * (labels[:end] - prior))
+            scale = (0.5 ** ((14 - buckets[:1_500]) / half_life)).sum() / weights.sum()
+            expected = np.column_stack([counts * scale, excess / (counts + newer.counter.faded_strength(half_life))])
+            np.testing.assert_allclose(found[:, 2 * cross : 2 * cross + 2], expected, rtol=1e-4, atol=1e-5)
 
 
 def test_twins_of_a_seen_row_count_as_unseen_only_while_it_stays_in_place(tmp_path):

@@ -35,7 +35,7 @@ def test_random_labels_give_the_base_rate(fit, tmp_path, n_ids):
 
 
 def test_a_planted_leak_is_caught(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(Folds, "visible", lambda folds: np.ones((folds.count + 1, folds.count), np.float32))
+    monkeypatch.setattr(Folds, "visible", lambda folds, *_: np.ones((folds.count + 1, folds.count), np.float32))
     with pytest.raises(AssertionError, match="own label"):
         assert_nothing_is_learned_from_random_labels(fit, tmp_path, 3_000)
 
