@@ -202,7 +202,7 @@ def test_a_second_run_redoes_only_what_changed(tmp_path, untracked):
     assert stages("forest.lightgbm.max_leaves=3") == {"lightgbm"}
     binary_log(seed=1).to_parquet(tmp_path / "log.parquet")
     assert stages() == everything
-    assert len(list((tmp_path / "out/model").glob("forest.threshold*"))) == 1
+    assert len(list((tmp_path / "out/model").glob("forest_*.threshold*"))) == 1
 
 
 def test_the_papers_recipe_trains_one_network_and_one_forest(fit):
