@@ -120,6 +120,13 @@ def test_labels_that_have_not_arrived_are_not_used(prepared, tmp_path):  # noqa:
     assert stage.rows_without_label == 2_999 - ids(splits["test"]).max()
 
 
+def test_a_rate_that_falls_every_night_is_not_taken_for_late_labels(prepared):  # noqa: F811
+    log = timed(40_000, 10, end := 1_710_000_000).assign(id=range(40_000))
+    night = (end - log.t) % DAY < DAY / 4
+    _, splits = prepared(log.assign(y=log.y & (~night | (log.id % 10 == 0))), time="t", label_delay="P1D")
+    assert ids(splits["test"]).max() == 39_999
+
+
 def test_a_log_exported_too_soon_is_known_by_its_date_or_its_labels(fit, tmp_path):
     log, roles = timed(20_000, 14, end := 1_710_000_000), {"time": "t", "label_delay": "P30D"}
     arrived = log.t + np.random.default_rng(1).integers(30 * DAY, size=len(log)) < end

@@ -68,12 +68,17 @@ def check_labels_arrived(log: Log, times: np.ndarray, trials: np.ndarray, positi
     """
     data, ratio = log.data, log.max_label_ratio
     newest, middle = np.quantile(times, [0.999, 0.5])
-    young = times >= newest - min(data.label_delay.total_seconds(), newest - times.min()) / 8
+    span = min(data.label_delay.total_seconds(), newest - times.min()) / 8
+    young = times >= newest - span
     old = (times <= middle) & ~young
     if not old.any() or not trials[young].sum() or not trials[old].sum():
         return
     usual, found = positives[old].sum() / trials[old].sum(), positives[young].sum()
-    expected = usual * trials[young].sum()
+    # A rate that falls every night has fallen before, so the last span is compared with the older half's lowest.
+    spans = np.unique((newest - times[old]) // span, return_inverse=True)[1]
+    sizes, hits = np.bincount(spans, trials[old]), np.bincount(spans, positives[old])
+    full = sizes >= min(trials[young].sum(), sizes.max()) / 4
+    expected = np.quantile(hits[full] / sizes[full], 0.05) * trials[young].sum()
     if found * ratio < expected and expected - found > STANDARD_ERRORS * math.sqrt(expected):
         raise InputError(
             f"The newest labels in {data.train} have not all arrived: {found / trials[young].sum():.2%} of the last "
