@@ -1,4 +1,4 @@
-# For Ray's cluster launcher: 16 GPUs for the network, and 8 servers for the forest. See docs/deploying.md.
+# For Ray's cluster launcher: 16 GPUs for the network, and 8 servers for the forest. See docs/how-to/deploy.md.
 # Replace the values in capitals, then: ray up cluster/ray-aws.yaml
 cluster_name: embedforest
 max_workers: 12

@@ -1,4 +1,4 @@
-"""Take each of Sift's lessons away from the random engine's defaults. See docs/random-forests.md."""
+"""Take each of Sift's lessons away from the random engine's defaults. See docs/benchmarks/accuracy.md."""
 
 import argparse
 from collections.abc import Iterator

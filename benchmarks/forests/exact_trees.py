@@ -1,4 +1,4 @@
-"""Time ExactTree beside XGBoost's exact method and scikit-learn, on one thread. See docs/exact-trees.md."""
+"""Time ExactTree beside XGBoost's exact method and scikit-learn, on one thread. See docs/benchmarks/other-models.md."""
 
 import argparse
 import time

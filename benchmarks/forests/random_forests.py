@@ -1,4 +1,7 @@
-"""Time the random engine beside scikit-learn's forest, and as rows and workers grow. See docs/random-forests.md."""
+"""Time the random engine beside scikit-learn's forest, and as rows and workers grow.
+
+See docs/benchmarks/other-models.md.
+"""
 
 import argparse
 import os

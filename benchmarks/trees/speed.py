@@ -1,4 +1,4 @@
-"""Time `Forest.predict` beside other tree scorers, on one core. docs/forest-speed.md has the method and results."""
+"""Time `Forest.predict` beside other tree scorers, on one core. See docs/benchmarks/forest-speed.md."""
 
 import argparse
 import time

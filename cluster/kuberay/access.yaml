@@ -1,4 +1,4 @@
-# What both jobs need in their namespace. See docs/deploying.md.
+# What both jobs need in their namespace. See docs/how-to/deploy.md.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,4 +1,4 @@
-# One training on a cluster of its own: 16 GPUs for the network, and 8 servers for the forest. See docs/deploying.md.
+# One training on a cluster of its own: 16 GPUs for the network, and 8 servers for the forest. See docs/how-to/deploy.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

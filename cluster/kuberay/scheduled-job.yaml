@@ -1,4 +1,4 @@
-# A tick of retraining every day, each on a cluster like that of job.yaml. See docs/deploying.md.
+# A retraining run every day, each on a cluster like that of job.yaml. See docs/how-to/deploy.md.
 apiVersion: ray.io/v1
 kind: RayCronJob
 metadata:
