@@ -16,7 +16,7 @@ MAX_MODULES = 15
 # Each folder or module imports only from itself and from those before it.
 ORDER = [
     *("errors", "redaction", "fingerprints", "jit", "storage", "tables", "outputs"),
-    *("features", "spec", "tasks", "trees", "inspection", "model", "reporting"),
+    *("features", "spec", "tasks", "factors", "trees", "inspection", "model", "reporting"),
     *("runtime", "tracking", "serving", "forests", "network", "datasets", "selection", "sizing", "stages"),
     *("training", "retraining", "jobs", "commands", "cli", "__init__", "__main__"),
 ]

@@ -131,6 +131,11 @@ class Network(Section):
     patience: Count = 3
 
 
+class Factors(Section):
+    enabled: bool = True
+    pairs: Annotated[int, Field(ge=0, le=256)] = 24
+
+
 class RandomForest(Section):
     embeddings: bool = True
     trees: Annotated[int, Field(ge=1, le=10_000)] | None = None
@@ -233,6 +238,7 @@ class Pipeline(Section):
     data: Data
     features: Features = Features()
     network: Network = Network()
+    factors: Factors = Factors()
     forest: Forest = Forest()
     refine: Refine = Refine()
     blends: Blends = Blends()

@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import embedforest
 from embedforest import InputError
-from embedforest.selection.blending import fit_blend, mean_mixes
+from embedforest.selection.blending import Judge, fit_blend, mean_mixes
 from embedforest.selection.leaf_layer import fit_leaf_layer
 from embedforest.tasks.binary import Binary
 from embedforest.tasks.registry import TASKS
@@ -85,7 +85,7 @@ def test_a_blend_averages_independent_errors_and_drops_a_useless_model():
     rng = np.random.default_rng(0)
     y = rng.normal(size=5_000)
     scores = [(y + rng.normal(0, 0.3, len(y)))[:, None] for _ in range(2)] + [rng.normal(size=(len(y), 1))]
-    weights = fit_blend(Regression(), scores, weighted_labels_of(y), mean_mixes(3)).weights
+    weights = fit_blend(Judge(Regression(), weighted_labels_of(y)), scores, mean_mixes(3)).weights
     assert weights == pytest.approx([0.48, 0.48, 0], abs=0.11)
 
 

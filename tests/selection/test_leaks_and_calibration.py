@@ -8,7 +8,7 @@ from sklearn import metrics
 
 from embedforest.datasets.parts import matrix_of
 from embedforest.features.folds import Folds
-from embedforest.selection.blending import boosted_mixes, fit_blend, mean_mixes
+from embedforest.selection.blending import Judge, boosted_mixes, fit_blend, mean_mixes
 from embedforest.tasks.binary import Binary
 from embedforest.tasks.metrics import entropy, relative_loss
 from embedforest.tasks.target import WeightedLabels
@@ -126,8 +126,8 @@ def test_calibration_is_applied_only_when_it_is_needed():
     rng, target = np.random.default_rng(0), Binary(["0", "1"])
     logits = rng.normal(-1, 1, 20_000)
     labelled = binary_truth(logits, rng)
-    assert fit_blend(target, [logits[:, None]], labelled, mean_mixes(1))[:2] == ([1.0], 0.0)
-    weights, bias, *_ = fit_blend(target, [2 * logits[:, None] + 1], labelled, mean_mixes(1))
+    assert fit_blend(Judge(target, labelled), [logits[:, None]], mean_mixes(1))[:2] == ([1.0], 0.0)
+    weights, bias, *_ = fit_blend(Judge(target, labelled), [2 * logits[:, None] + 1], mean_mixes(1))
     assert [*weights, bias] == pytest.approx([0.5, -0.5], abs=0.05)
 
 
@@ -135,8 +135,10 @@ def test_a_blend_adds_what_two_models_learned_apart_and_drops_noise():
     rng, target = np.random.default_rng(0), Binary(["0", "1"])
     a, b, noise = rng.normal(size=(3, 20_000, 1))
     labelled = binary_truth((a + b)[:, 0], rng)
-    assert fit_blend(target, [a, b, 0 * a], labelled, boosted_mixes()).weights[:2] == pytest.approx([1, 1], abs=0.05)
-    assert fit_blend(target, [a + b, noise, 0 * a], labelled, boosted_mixes()).weights[1] == 0
+    assert fit_blend(Judge(target, labelled), [a, b, 0 * a], boosted_mixes()).weights[:2] == pytest.approx(
+        [1, 1], abs=0.05
+    )
+    assert fit_blend(Judge(target, labelled), [a + b, noise, 0 * a], boosted_mixes()).weights[1] == 0
 
 
 def test_weighted_metrics_equal_those_of_repeated_rows():

@@ -15,7 +15,7 @@ from embedforest.features.kinds.base import FieldKind, Guess, NumberKind, matchi
 from embedforest.model.array_checks import check_array
 from embedforest.model.describing import dump_lines, summary
 from embedforest.model.saved import save_model
-from embedforest.model.terms import TERMS, ForestTerm, HeadTerm, LinearTerm, SegmentForests, Term
+from embedforest.model.terms import TERMS, FactorTerm, ForestTerm, HeadTerm, LinearTerm, SegmentForests, Term
 from embedforest.tables.columns import as_strings
 from embedforest.training import pipeline
 
@@ -158,6 +158,9 @@ def test_every_term_scales_and_survives_saving(fit):
     _, model = fit(log(2_000), {"category": "note", "numeric": "x"}, overrides=overrides)
     trees, rows = ForestTerm(model.forest), pa.table(log(50, 1))
     terms = [LinearTerm(0.4), HeadTerm(0.6), trees, SegmentForests("note", {"aa": trees, "aaa": trees.scaled(2)})]
+    ones, column = np.ones((2, 3), np.float32), [-1, 0, 2, 0]
+    groups = np.ones((2, 256), np.uint8)
+    terms.append(FactorTerm.of(np.array([column, column]), groups, 0.1, [ones[0]], {(0, 1): (ones, ones)}))
     assert list(map(type, terms)) == TERMS
     batch = model.batch(model.featuriser.inputs.pack(rows), {"note": rows["note"]})
     for term in terms:

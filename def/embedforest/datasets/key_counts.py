@@ -171,9 +171,10 @@ def count_keys(
             sums.reshape(-1, sums.shape[2])[cells[at : at + BLOCK_ROWS]] += more[at : at + BLOCK_ROWS]
         totals += more_totals
     categories, cross = range(inputs.n_bags, len(inputs.fields)), counting.cross_of(keys)
-    vocabulary = counting.vocabulary_of(keys, frequencies, categories, settings.top_ids)
+    vocabulary = counting.vocabulary_of(keys, frequencies, categories)
     sizes = [int(vocabulary[1:][cross == field].max(initial=0)) for field in categories]
-    one_hots = [(c, rank + 1) for c, size in enumerate(sizes) if size <= MAX_ONE_HOT for rank in range(max(size, 1))]
+    small = [(c, kept) for c, size in enumerate(sizes) if (kept := min(size, settings.top_ids)) <= MAX_ONE_HOT]
+    one_hots = [(c, rank + 1) for c, size in small for rank in range(max(size, 1))]
     counts = counter.table(sums, totals, entry_half_lives(crosses, keys))
     featuriser = replace(
         featuriser,

@@ -13,12 +13,14 @@ from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds
 from embedforest.features.rows import Inputs
 from embedforest.model.baseline import DeepLayers
+from embedforest.model.terms import FactorTerm
 from embedforest.runtime.stage import Output
 from embedforest.tasks.registry import target_from_json
 from embedforest.tasks.target import Target
 from embedforest.trees import Forest
 
 EMBEDDINGS, BASELINE = "embeddings", "deep_crossing"  # the two networks
+FACTORS = "factorisation_machine"
 LAYER_PARTS = ("weights", "biases")
 
 
@@ -32,6 +34,7 @@ class Prepared(Sharded):
     rows_without_label: int
     repeated_rows: int
     tied: bool  # whether copies of a row were made one group
+    by_time: bool  # whether the rows have times
     test_digests: dict[str, str]
     totals: list[float]  # over the training rows: the sum of the weights, then of each weighted outcome
 
@@ -45,7 +48,7 @@ class FittedFeatures(Output):
     inputs: Inputs
     folds: Folds
     fold_totals: list[list[float]]  # `Prepared.totals` for each fold
-    vocabulary_sizes: list[int]
+    vocabulary_sizes: list[int]  # of each category's IDs that the network embeds
     counted: list[list[str]]  # the columns of each feature cross
 
     def featuriser(self) -> Featuriser:
@@ -75,6 +78,18 @@ class Networks(Output):
 def write_network(folder: str, name: str, layer: Embedding, deep: DeepLayers) -> None:
     numbered = {f"{kind}_{n}": array for kind in LAYER_PARTS for n, array in enumerate(getattr(deep, kind))}
     storage.write_arrays(f"{folder}/{name}.npz", layer._asdict() | numbered | {"gate": deep.gate})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Factors(Output):
+    """The factorisation machine."""
+
+    settings: dict[str, float]  # of its term
+    pairs: list[tuple[str, str, int]]  # the columns that have vectors, and their dimensions
+    curve: list[float]
+
+    def term(self) -> FactorTerm:
+        return FactorTerm.from_saved(self.settings, self.arrays("term"))
 
 
 class Embedded(Sharded):

@@ -148,15 +148,15 @@ def read_counts(entries: np.ndarray, fold_tables: np.ndarray, table: np.ndarray,
                 tabular[i, k * width + t] = table[entries[i, k], fold_tables[i], t]
 
 
-def vocabulary_of(keys: np.ndarray, counts: np.ndarray, crosses: range, size: int) -> np.ndarray:
-    """Each entry's rank from 1 among the `size` most frequent IDs of its feature cross; 0 stands for all the rest.
+def vocabulary_of(keys: np.ndarray, counts: np.ndarray, crosses: range) -> np.ndarray:
+    """Each entry's rank from 1 among the IDs of its feature cross, the most frequent first.
 
-    An ID seen once also takes rank 0, so that its embedding is trained for the unseen IDs that will land there.
+    An ID seen once takes rank 0, so that its embedding is trained for the unseen IDs that will land there.
     """
     ranks = np.zeros(len(keys) + 1, np.int32)
     cross = cross_of(keys)
     for wanted in crosses:
         members = np.flatnonzero((cross == wanted) & (counts > 1))
-        top = members[np.argsort(-counts[members], kind="stable")[:size]]
+        top = members[np.argsort(-counts[members], kind="stable")]
         ranks[top + 1] = np.arange(1, len(top) + 1)
     return ranks

@@ -30,6 +30,11 @@ class Embedding(NamedTuple):
     head_bias: np.ndarray  # float32 (outputs or 0)
 
     @property
+    def id_rows(self) -> np.ndarray:
+        """Each ID column's rows of the table. An ID of a later rank takes row 0."""
+        return np.diff(self.first_rows, append=len(self.table))[len(self.first_rows) - len(self.id_columns) :]
+
+    @property
     def n_columns(self) -> int:
         return self.bias.size + len(self.dot_pairs) + len(self.head_bias)
 
@@ -88,7 +93,11 @@ def _embed_rows(
                 scale = np.float32(1 / np.sqrt(max(end - begin, 1)))
             elif e < len(layer.first_rows):
                 column = layer.id_columns[e - n_bags]
-                sum_rows(table, layer.first_rows[e], ids[i, column : column + 1], None, row[at:])
+                first = layer.first_rows[e]
+                size = (layer.first_rows[e + 1] if e + 1 < len(layer.first_rows) else len(table)) - first
+                own = first + (ids[i, column] if ids[i, column] < size else 0)  # the rarer IDs share a row
+                for j in range(width):
+                    row[np.uint64(at + j)] = table[np.uint64(own), j]
             else:
                 sum_rows(layer.number_weights, 0, number_rows, dense[i], row[at:])
             for j in range(width):

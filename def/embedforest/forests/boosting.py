@@ -14,6 +14,7 @@ from embedforest.errors import InputError
 from embedforest.forests.trainer import BinnedRows, Fitted, ForestJob, Trainer
 from embedforest.runtime.checkpoint import Checkpoint
 from embedforest.runtime.worker_group import WorkerGroup
+from embedforest.tasks.levels import StoppingLoss
 from embedforest.trees import Forest
 
 MIN_GAIN = 1e-4  # patience is renewed only when the loss has fallen by this share
@@ -99,10 +100,8 @@ def _boost(trainer: BoostingTrainer, job: ForestJob, worker_group: WorkerGroup) 
         raise InputError(
             f"The forest has {sum(shard_rows)} rows, too few for {worker_group.size} workers. Use fewer workers."
         )
-    rows, n_outputs, labelled = sum(shard_rows), job.target.n_outputs, job.valid.labelled
-
-    def global_loss(raw: np.ndarray) -> float:
-        return worker_group.mean(*(part.sum() for part in job.target.training_losses(raw, labelled)))
+    rows, n_outputs = sum(shard_rows), job.target.n_outputs
+    global_loss = StoppingLoss(job.target, job.valid.labelled, worker_group.sum, job.level_free)
 
     def joined(*forests: Forest) -> Forest:
         return Forest.combine([(forest, 1.0, 0) for forest in forests], len(job.bin_counts), np.zeros(n_outputs))

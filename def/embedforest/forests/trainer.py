@@ -44,6 +44,7 @@ class ForestJob:
     has_fields: bool = True  # whether any column comes from texts or IDs
     one_hots: Sequence[np.ndarray] = ()  # groups of columns of which at most one is 1 in a row, and the rest 0
     external: bool = False  # keep the binned rows on the worker's disk; for an engine that `streams`
+    level_free: bool = False  # the log is split by time: see `levels.py`
     checkpoint: str = ""
 
 

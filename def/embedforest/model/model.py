@@ -150,6 +150,11 @@ class Model(Scorer):
     def n_stack_columns(self) -> int:
         return self.featuriser.n_columns + self.embedding_scale.shape[1]
 
+    def scaled(self, slope: float, bias: float) -> Self:
+        """With raw scores of slope * these + bias."""
+        terms = (t.scaled(slope, bias) if isinstance(t, ForestTerm) else t.scaled(slope) for t in self.terms)
+        return replace(self, terms=tuple(terms))
+
     def with_forest(self, forest: AnyForest) -> Self:
         return replace(self, terms=tuple(ForestTerm(forest) if isinstance(t, ForestTerm) else t for t in self.terms))
 

@@ -98,7 +98,6 @@ def _check_embedding(model: Model) -> None:
     id_columns = check_array(layer, "id_columns", "i8", None, within=range(len(inputs.category)))
     first_rows = check_array(layer, "first_rows", "i8", inputs.n_bags + len(id_columns), within=range(n_rows))
     require((first_rows[: inputs.n_bags] + len(featuriser.gram_weights) <= n_rows).all(), "first_rows")
-    require((first_rows[inputs.n_bags :] + _largest_ranks(featuriser)[id_columns] < n_rows).all(), "vocabulary")
     n_dense = len(check_array(layer, "dense_columns", "i8", None, within=range(featuriser.n_columns)))
     check_array(layer, "dense_values", "f4", n_dense, MAX_BINS + 1)
     n_numbers = len(check_array(layer, "number_weights", "f4", None, width))

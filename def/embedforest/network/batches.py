@@ -86,11 +86,12 @@ def transpose(bags: Bags, touched: np.ndarray, tally: np.ndarray) -> Bags:
 
 class Batcher:
     def __init__(self, layout: Embedding, whole_groups: bool) -> None:
-        self._layout, self._whole_groups = layout, whole_groups
+        self._layout, self._id_rows, self._whole_groups = layout, layout.id_rows, whole_groups
 
     def batch(self, examples: Examples, rows: np.ndarray) -> Batch:
         layout, (tokens, ids, bin_indices, linear) = self._layout, examples.encoded
         ids = ids[rows].take(layout.id_columns, axis=1)
+        ids[ids >= self._id_rows] = 0
         sparse = _gather(tokens.grams, tokens.spans[rows], ids, layout.first_rows)
         dense = dense_inputs(bin_indices[rows], layout.dense_columns, layout.dense_values)
         labels, weights, groups = examples.labelled.take(rows)

@@ -73,7 +73,8 @@ def print_report(report: Mapping[str, Any]) -> None:
     rows = report["rows"]
     print_table(
         model_rows(report),
-        f"* served. Losses on {rows['test']:,} test rows; deep_crossing = 100. Latency a row on one core.",
+        f"* served. Losses are on {rows['test']:,} test rows. Relative loss has deep_crossing = 100, and lower is "
+        "better. Latency is for one row on one core.",
     )
     if sampled := [row for row in forest_rows(report) if row["rows used"] < row["rows available"]]:
         print_table(sampled, "These trained on a sample, to fit forest.memory_gb.")

@@ -65,7 +65,7 @@ def names_of(prepared: Prepared, featuriser: Featuriser, layout: Embedding) -> N
     terms = counter.kept_terms[: featuriser.counts.shape[2]]
     ids = [_id_keys(featuriser, column) for column in range(len(inputs.category))]
     grams = np.arange(inputs.n_bags * len(featuriser.gram_weights), dtype=np.uint64)
-    embedded = [ids[column] for column in layout.id_columns]
+    embedded = [ids[column][:rows] for column, rows in zip(layout.id_columns, layout.id_rows, strict=True)]
 
     def name_of(column: TabularColumn) -> str:
         """Saved networks hold these names, so they must never change."""

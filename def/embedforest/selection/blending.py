@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
+from embedforest.tasks.levels import level_of, periods_of
 from embedforest.tasks.target import Target, WeightedLabels, group_numbers
 
 FOLDS, RESAMPLES, BLOCKS = 5, 200, 500
+PERIODS = 20
 STEPS = 5  # weights are tried in fifths
 MIN_WEIGHT = 0.05  # a smaller weight becomes 0, so that the model needn't be served
 
@@ -16,8 +18,7 @@ MIN_WEIGHT = 0.05  # a smaller weight becomes 0, so that the model needn't be se
 class Blend(NamedTuple):
     weights: np.ndarray  # one for each score
     bias: float
-    valid_loss: float  # cross-fitted: each group is scored with weights that were fitted without it
-    losses: np.ndarray  # each group's part of that loss
+    losses: np.ndarray  # each unit's part of the loss, cross-fitted: scored with weights that were fitted without it
 
     def of(self, scores: list[np.ndarray]) -> np.ndarray:
         return np.tensordot(self.weights, scores, 1) + self.bias
@@ -38,43 +39,60 @@ def mean_mixes(n_scores: int) -> np.ndarray:
 
 
 def clear_gain(gains: np.ndarray, standard_errors: float) -> bool:
-    """Whether the groups' gains in loss sum to more than this many standard errors."""
+    """Whether the units' gains in loss sum to more than this many standard errors."""
     return bool(gains.sum() > standard_errors * gains.std() * np.sqrt(len(gains)))
 
 
-def fit_blend(target: Target, scores: list[np.ndarray], labelled: WeightedLabels, mixes: np.ndarray) -> Blend:
+class Judge:
+    """Validation rows, and the *units* that each count as one piece of evidence: groups, or periods of time.
+
+    Rows of one period share whatever happened in it. And with times, scores are judged at the rows' own level.
+    """
+
+    def __init__(self, target: Target, labelled: WeightedLabels, times: np.ndarray | None = None) -> None:
+        self.target, self.labelled, self.group = target, labelled, group_numbers(labelled.groups)
+        self.level_free, self.units = times is not None and target.has_level, np.arange(self.group[-1] + 1)
+        if times is not None:
+            periods = periods_of(times[np.searchsorted(self.group, self.units)], PERIODS)
+            self.units = periods if periods.max() + 1 >= FOLDS else self.units
+
+    def level(self, raw: np.ndarray) -> float:
+        return level_of(self.target, raw, self.labelled) if self.level_free else 0.0
+
+    def losses(self, raw: np.ndarray) -> np.ndarray:
+        """Each unit's part of the loss."""
+        losses, weights = self.target.training_losses(raw, self.labelled)
+        return np.bincount(self.units, losses) / max(weights.sum(), 1e-300)
+
+
+def fit_blend(judge: Judge, scores: list[np.ndarray], mixes: np.ndarray) -> Blend:
     """Weights for the scores, as an average of the `mixes` that are tried.
 
     Validation may hold few positives. So the mix is the mean of the best mixes over bootstrap resamples, and
     calibration (a slope and a bias) is kept only if, cross-fitted, it gains more than one standard error.
     """
-    stacked, group, rng = np.array(scores, np.float64), group_numbers(labelled.groups), np.random.default_rng(0)
-    block = np.arange(group[-1] + 1) % BLOCKS
-    losses = np.array(
-        [np.bincount(block, target.training_losses(np.tensordot(m, stacked, 1), labelled)[0]) for m in mixes]
-    )
-    resampled = losses[:, None] * rng.exponential(size=(RESAMPLES, losses.shape[1]))
+    stacked, levels = np.array(scores, np.float64), np.array([judge.level(each) for each in scores])
+    stacked += levels[:, None, None]
+    block, folds = np.arange(judge.units.max() + 1) % BLOCKS, judge.units[judge.group] % FOLDS
+    losses = np.array([np.bincount(block, judge.losses(np.tensordot(mix, stacked, 1))) for mix in mixes])
+    resampled = losses[:, None] * np.random.default_rng(0).exponential(size=(RESAMPLES, losses.shape[1]))
 
     def fit(without_fold: int) -> tuple[np.ndarray, np.ndarray]:
         mix = mixes[(resampled @ (np.arange(losses.shape[1]) % FOLDS != without_fold)).argmin(axis=0)].mean(axis=0)
         mix[:-1][mix[:-1] < MIN_WEIGHT] = 0
         mix[-1] = 1 - mix[:-1].sum()
-        rows = group % FOLDS != without_fold
-        return mix, _calibration(target, np.tensordot(mix, stacked[:, rows], 1), labelled.take(rows))
+        rows = folds != without_fold
+        return mix, _calibration(judge.target, np.tensordot(mix, stacked[:, rows], 1), judge.labelled.take(rows))
 
     plain, calibrated = np.empty_like(stacked[0]), np.empty_like(stacked[0])
     for fold in range(FOLDS):
-        (mix, (slope, bias)), held = fit(fold), group % FOLDS == fold
+        (mix, (slope, bias)), held = fit(fold), folds == fold
         plain[held] = np.tensordot(mix, stacked[:, held], 1)
         calibrated[held] = slope * plain[held] + bias
-    (before, weights), (after, _) = (
-        target.training_losses(plain, labelled),
-        target.training_losses(calibrated, labelled),
-    )
-    (mix, (slope, bias)), total = fit(-1), max(weights.sum(), 1e-300)
+    before, after, (mix, (slope, bias)) = judge.losses(plain), judge.losses(calibrated), fit(-1)
     if clear_gain(before - after, 1):
-        return Blend(slope * mix, float(bias), float(after.sum() / total), after / total)
-    return Blend(mix, 0.0, float(before.sum() / total), before / total)
+        return Blend(slope * mix, float(bias + slope * mix @ levels), after)
+    return Blend(mix, float(mix @ levels), before)
 
 
 def _calibration(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> np.ndarray:

@@ -15,8 +15,8 @@ from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
 from embedforest.model.terms import ForestTerm, SegmentForests
 from embedforest.model.terms.base import Batch
-from embedforest.selection.blending import boosted_mixes, fit_blend, mean_mixes
-from embedforest.selection.leaf_layer import fit_leaf_layer
+from embedforest.selection.blending import Judge, boosted_mixes, fit_blend, mean_mixes
+from embedforest.selection.leaf_layer import fit_leaf_layer, forward_scores
 from embedforest.selection.scoring import raw_scores, stack_bin_indices
 from embedforest.selection.trained import LINEAR, Assembler, Source, Trained
 from embedforest.tasks.target import Target
@@ -34,7 +34,7 @@ Kind = TypeVar("Kind", bound=Model | Baseline, covariant=True)
 class Candidate(Generic[Kind]):
     scorer: Kind
     raw: np.ndarray  # its scores on the validation rows
-    losses: np.ndarray  # each validation group's part of the loss, from weights that were fitted without the group
+    losses: np.ndarray  # each unit's part of the validation loss: see `Blend`
     weights: dict[str, float] = field(default_factory=dict)  # for the report
     sources: dict[Source, float] = field(default_factory=dict)  # with `bias`, what `Assembler.model` makes it from
     bias: float = 0.0
@@ -64,15 +64,13 @@ class Candidates:
         self.target = self.parts.target
         self.rows = pa.concat_tables(part.read() for part in valid_sample(trained.featurised, self.target))
         self.labelled = weighted_labels_of(self.rows)
-
-    def losses(self, raw: np.ndarray) -> np.ndarray:
-        losses, weights = self.target.training_losses(raw, self.labelled)
-        return losses / max(weights.sum(), 1e-300)
+        self.times = self.rows["time"].to_numpy() if trained.prepared.by_time else None
+        self.judge = Judge(self.target, self.labelled, self.times)
 
     def baseline(self) -> Candidate[Baseline]:
         """Calibrated like every other model."""
         scores = raw_scores([self.parts.baseline], self.rows)
-        blend = fit_blend(self.target, scores, self.labelled, mean_mixes(1))
+        blend = fit_blend(self.judge, scores, mean_mixes(1))
         slope = blend.weights.item()
         scaled = self.parts.baseline.scaled(slope, blend.bias)
         curve = BASELINE if BASELINE in self.trained.network.curves else EMBEDDINGS
@@ -85,7 +83,7 @@ class Candidates:
         fitted = []
         for sources in mixed:
             own = [scores[source] for source in sources]
-            blend = fit_blend(self.target, own, self.labelled, boosted_mixes() if len(own) > 1 else mean_mixes(1))
+            blend = fit_blend(self.judge, own, boosted_mixes() if len(own) > 1 else mean_mixes(1))
             by_source = dict(zip(sources, blend.weights.tolist(), strict=True))
             weights = {source.name: weight for source, weight in by_source.items()}
             model = self.parts.model(by_source, blend.bias)
@@ -111,12 +109,15 @@ class Candidates:
             return self._fitted(mixed, curves)
         return self._fitted([[Source(sets[-1], engine, share)] for share in shares], curves)
 
-    def built_on(self, start: Candidate[Model], model: Model, raw: np.ndarray) -> Candidate[Model]:
-        """A model that keeps the blend weights of `start`, which were fitted on these validation rows.
+    def flattery(self, fitted: Candidate[Model]) -> np.ndarray:
+        """The gap between its cross-fitted and in-sample losses, which any model that keeps its weights inherits."""
+        return fitted.losses - self.judge.losses(fitted.raw)
 
-        That flatters its loss, so it gets the gap between the cross-fitted and the in-sample loss of `start` added.
-        """
-        return Candidate(model, raw, self.losses(raw) + (start.losses - self.losses(start.raw)), start.weights)
+    def built_on(self, start: Candidate[Model], model: Model, raw: np.ndarray) -> Candidate[Model]:
+        """A model that keeps the blend weights of `start`."""
+        if level := self.judge.level(raw):
+            model, raw = model.scaled(1, level), raw + level
+        return Candidate(model, raw, self.judge.losses(raw) + self.flattery(start), start.weights)
 
     def three_step(self, engine: str, start: Candidate[Model]) -> dict[str, Candidate[Model]]:
         """The third step's models, if it ran. One that does no better than its start here is replaced by that start."""
@@ -136,10 +137,13 @@ class Candidates:
     def leaf_linear(self, start: Candidate[Model]) -> Candidate[Model]:
         model = start.scorer
         assert isinstance(model.forest, Forest)
-        forest, raw = fit_leaf_layer(
-            self.target, model.forest, stack_bin_indices(model, self.rows), start.raw, self.labelled
-        )
-        return self.built_on(start, model.with_forest(forest), raw)
+        stack = stack_bin_indices(model, self.rows)
+        forest, raw = fit_leaf_layer(self.target, model.forest, stack, start.raw, self.labelled)
+        layered = self.built_on(start, model.with_forest(forest), raw)
+        if self.times is None:
+            return layered
+        later = forward_scores(self.target, model.forest, stack, start.raw, self.labelled, self.times)
+        return replace(layered, losses=self.judge.losses(later) + self.flattery(start))
 
     def segment_mix(self, start: Candidate[Model], column: str) -> Candidate[Model]:
         """A segment of n rows weighs its own model by n / (n + k), with the k that does best on validation rows."""
@@ -164,11 +168,11 @@ class Candidates:
     def blend(self, members: Mapping[str, Candidate[Model]]) -> Candidate[Model]:
         """A weighted mean of raw scores. Trees that several members share are served once."""
         scores = [member.raw for member in members.values()]
-        blend = fit_blend(self.target, scores, self.labelled, mean_mixes(len(scores)))
+        blend = fit_blend(self.judge, scores, mean_mixes(len(scores)))
         sources, bias, losses = defaultdict[Source, float](float), blend.bias, blend.losses
         for member, weight in zip(members.values(), blend.weights.tolist(), strict=True):
             bias += weight * member.bias
-            losses = losses + weight * (member.losses - self.losses(member.raw))
+            losses = losses + weight * self.flattery(member)
             for source, own_weight in member.sources.items():
                 sources[source] += weight * own_weight
         weights = dict(zip(members, blend.weights.tolist(), strict=True))

@@ -1,14 +1,18 @@
 """Building every model that a run can serve, and choosing one on validation rows within the latency budget."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, cast
 
+from embedforest.datasets.stage_outputs import BASELINE
 from embedforest.errors import InputError
 from embedforest.model.baseline import Baseline
 from embedforest.model.model import Model
 from embedforest.runtime.progress import say
 from embedforest.selection.blending import clear_gain
-from embedforest.selection.candidates import Candidate, Candidates, two_step_name
+from embedforest.selection.candidates import Candidate, Candidates, Kind, two_step_name
+from embedforest.selection.factor_mixing import FactorMixer
+from embedforest.selection.forecasting import level_shifts
 from embedforest.selection.scoring import AnyModel
 from embedforest.spec import Pipeline, Serving
 
@@ -99,20 +103,36 @@ def _chosen(name: str, settings: Serving, models: Models, latency: Latency) -> s
     return name
 
 
+def _shifted(candidate: Candidate[Kind], shift: float) -> Candidate[Kind]:
+    return replace(candidate, scorer=cast(Kind, candidate.scorer.scaled(1, shift))) if shift else candidate
+
+
 def choose(pipeline: Pipeline, candidates: Candidates, latency: Latency) -> Choice:
     settings, trained = pipeline.serving, candidates.trained
+    plain = {two_step_name(engine): candidates.two_step(engine, TREE_SHARES) for engine in trained.forests}
     baseline, simple = candidates.baseline(), candidates.without_embeddings(pipeline.blends.enabled)
-    by_size = {two_step_name(engine): candidates.two_step(engine, TREE_SHARES) for engine in trained.forests}
+    mix = FactorMixer(candidates)
+    if not all(_within_budget(settings, mix(truncations[0]), latency) for truncations in plain.values()):
+        mix.leave_out()
+    by_size = {name: list(map(mix, truncations)) for name, truncations in plain.items()}
     two_step = {
         name: _truncated(settings, truncations, baseline.valid_loss, latency) for name, truncations in by_size.items()
     }
-    whole, refined = {name: truncations[-1] for name, truncations in by_size.items()}, Models()
+    kept = {name: plain[name][by_size[name].index(truncated)] for name, truncated in two_step.items()}
+    whole, refined = {name: truncations[-1] for name, truncations in plain.items()}, Models()
     for engine in trained.refined:
         refined |= candidates.three_step(engine, whole[two_step_name(engine)])
-    blends = _blends(pipeline, candidates, simple, two_step, whole | refined)
-    servable = simple | two_step | refined | blends
+    blends = {name: mix(each) for name, each in _blends(pipeline, candidates, simple, kept, whole | refined).items()}
+    refined = {name: mix(each) for name, each in refined.items()}
+    servable = simple | mix.alone | two_step | refined | blends
     if settings.model is None:
         served = _served(settings, two_step, refined, blends, latency)
     else:
         served = _chosen(settings.model, settings, servable, latency)
-    return Choice(served, servable, baseline, by_size)
+    shift = level_shifts(candidates, {BASELINE: baseline, **servable})
+    return Choice(
+        served,
+        {name: _shifted(each, shift[name]) for name, each in servable.items()},
+        _shifted(baseline, shift[BASELINE]),
+        {name: [_shifted(each, shift[name]) for each in truncations] for name, truncations in by_size.items()},
+    )

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from embedforest.jit import kernel
+from embedforest.tasks.levels import level_of
 from embedforest.tasks.target import Target, WeightedLabels, group_numbers
 from embedforest.trees import Forest
 from embedforest.trees.nodes import MISSING_BIN, MISSING_RIGHT
@@ -92,6 +93,25 @@ def fit_leaf_layer(
     unread = slice(ends[-1], None)
     scores[unread, :, best] += layered.predict_binned(bin_indices[unread]) - forest.predict_binned(bin_indices[unread])
     return layered, scores[..., best]
+
+
+def forward_scores(
+    target: Target,
+    forest: Forest,
+    bin_indices: np.ndarray,
+    raw: np.ndarray,
+    labelled: WeightedLabels,
+    times: np.ndarray,
+) -> np.ndarray:
+    """Scores that show what the layer gains on later rows: the newer half's are from a layer fitted on the older."""
+    group = group_numbers(labelled.groups)
+    older, scores = times[np.searchsorted(group, group)] < np.median(times), raw.copy()
+    if older.any() and not older.all():
+        own, newer = labelled.take(older), bin_indices[~older]
+        level = level_of(target, raw[older], own) if target.has_level else 0.0
+        layered, _ = fit_leaf_layer(target, forest, bin_indices[older], raw[older] + level, own)
+        scores[~older] += layered.predict_binned(newer) - forest.predict_binned(newer)
+    return scores
 
 
 def _by_rate(scores: np.ndarray) -> np.ndarray:

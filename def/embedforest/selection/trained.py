@@ -12,6 +12,7 @@ from embedforest.datasets.stage_outputs import (
     BASELINE,
     EMBEDDINGS,
     Embedded,
+    Factors,
     Featurised,
     FittedFeatures,
     Forests,
@@ -41,6 +42,7 @@ class Trained:
     forests: dict[str, Forests]  # by engine
     refined: dict[str, Refined] = field(default_factory=dict)  # by engine
     segments: Segments | None = None
+    factors: Factors | None = None
     terms: dict[str, Term] = field(default_factory=dict)  # by name: terms that are each a whole model of the label
 
 

@@ -241,7 +241,7 @@ class FitFeatures(Stage[FittedFeatures]):
             inputs=inputs,
             folds=folds,
             fold_totals=totals.tolist(),
-            vocabulary_sizes=vocabulary_sizes,
+            vocabulary_sizes=[min(size, settings.top_ids) for size in vocabulary_sizes],
             counted=[names_in(cross, inputs.fields, inputs.number_names) for cross in featuriser.crosses.tolist()],
         )
 

@@ -113,6 +113,7 @@ class GrowForests(Stage[Forests]):
             has_fields=bool(self.prepared.inputs.fields),
             one_hots=[group - first for group in self.features.schema().one_hot_groups],
             external=name in self.streamed,
+            level_free=self.prepared.by_time,
             checkpoint=scratch(folder, f"{name}.npz"),
         )
         forest, curve, offset_weight = fit_forest(job, worker_group)

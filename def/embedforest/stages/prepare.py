@@ -104,6 +104,7 @@ class Prepare(Stage[Prepared]):
             rows_without_label=sum(job.unlabelled for job in found) + awaiting,
             repeated_rows=int(sums["repeated"]),
             tied=tied,
+            by_time=data.time is not None,
             test_digests=joined_digests(result["digests"] for result in results),
             totals=sums["totals"].tolist(),
         )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
+
 from embedforest import spec
 from embedforest.datasets.featurised import example_readers, own_parts
 from embedforest.datasets.parts import parts_of, rank_shard, total_rows, weighted_labels_of
@@ -17,6 +19,7 @@ from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.selection.candidates import FUZZY, HARDENED, Candidates, valid_sample
 from embedforest.selection.scoring import first_rows, raw_scores, stack_bin_indices
 from embedforest.selection.trained import Assembler, Source, Trained, write_refined
+from embedforest.tasks.levels import StoppingLoss
 
 SCALE_ROWS = 20_000  # training rows from which the columns' scales are measured
 
@@ -58,11 +61,13 @@ class Refine(Stage[Refined]):
             for part in rank_shard(valid_sample(featurised, start.target), worker_group.rank, worker_group.size)
         ]
 
+        stopping = StoppingLoss(
+            start.target, weighted_labels_of(*valid), worker_group.sum, self.trained.prepared.by_time
+        )
+
         def loss(model: Model) -> float:
-            sums = [
-                model.target.training_losses(raw_scores([model], rows)[0], weighted_labels_of(rows)) for rows in valid
-            ]
-            return worker_group.mean(*(sum(float(each[k].sum()) for each in sums) for k in (0, 1)))
+            none = np.empty((0, model.target.n_outputs), np.float32)
+            return stopping(np.concatenate([none, *(raw_scores([model], rows)[0] for rows in valid)]))
 
         def phase(roles: tuple[str, ...], embeddings: bool) -> Phase:
             parts = parts_of(featurised, *roles)

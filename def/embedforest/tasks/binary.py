@@ -83,6 +83,10 @@ class Binary(Classification):
         scores = raw[:, 0].astype(np.float64)
         return np.logaddexp(0, scores) - labels * scores
 
+    def row_curvatures(self, raw: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        predicted = self.predictions(raw)
+        return weights * predicted * (1 - predicted)
+
     def _metrics(self, raw: np.ndarray, labelled: WeightedLabels, weights: np.ndarray) -> dict[str, float]:
         from sklearn import metrics
 

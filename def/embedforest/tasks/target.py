@@ -93,6 +93,11 @@ class Target(ABC):
     def n_outputs(self) -> int:
         return len(self.classes) if self.output_per_class else 1
 
+    @property
+    def has_level(self) -> bool:
+        """Whether adding one constant to all raw scores changes the loss."""
+        return not (self.output_per_class or self.by_group)
+
     @abstractmethod
     def predictions(self, raw: np.ndarray) -> np.ndarray: ...
 
@@ -121,6 +126,10 @@ class Target(ABC):
     @abstractmethod
     def row_gradients(self, raw: np.ndarray, labels: np.ndarray, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The derivative of `weights @ row_losses` by each raw score."""
+
+    def row_curvatures(self, raw: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The second derivative, or a bound on it, for a task with one output."""
+        return 2 * weights
 
     def own_objective(self, labelled: WeightedLabels) -> Objective | None:
         """For a loss that the boosting libraries lack."""

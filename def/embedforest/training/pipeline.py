@@ -9,6 +9,7 @@ from typing import Any
 
 from embedforest import storage
 from embedforest.datasets.stage_outputs import (
+    FACTORS,
     Featurised,
     FittedFeatures,
     Networks,
@@ -28,6 +29,7 @@ from embedforest.sizing.size_estimate import guessed_size_estimate, known_size_e
 from embedforest.spec import Pipeline, load_pipeline
 from embedforest.stages.embed import embed
 from embedforest.stages.evaluate import evaluate
+from embedforest.stages.factors import fit_factors
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
 from embedforest.stages.forest import train_forest
@@ -101,6 +103,8 @@ def _report(run: Run, trained: Trained, results: dict[str, Any]) -> dict[str, An
     prepared, curves = trained.prepared, dict(trained.network.curves)
     for engine, forests in trained.forests.items():
         curves |= {f"{engine}_{name}": trees.curve for name, trees in forests.sets.items()}
+    if trained.factors:
+        curves[FACTORS] = trained.factors.curve
     return {
         "name": run.pipeline.name,
         "task": prepared.target.task,
@@ -113,7 +117,11 @@ def _report(run: Run, trained: Trained, results: dict[str, Any]) -> dict[str, An
         "forest_rows": {engine: run.rows_used[engine] for engine in trained.forests},
         "rows_used": dict(run.rows_used),
         **results,
-        "features": {**asdict(prepared.inputs), "counted": trained.features.counted},
+        "features": {
+            **asdict(prepared.inputs),
+            "counted": trained.features.counted,
+            "factorised": trained.factors.pairs if trained.factors else [],
+        },
         "seconds": dict(run.seconds),
         "peak_bytes": dict(run.peak_bytes),
         "curves": curves | {f"refine_{engine}": refined.curve for engine, refined in trained.refined.items()},
@@ -126,7 +134,7 @@ def begin(run: Run, inputs: Inputs, files: Files) -> Prepared:
     prepared = prepare(run, inputs, files)
     say("Rows: " + ", ".join(f"{count:,} {split}" for split, count in prepared.rows.items()))
     if unlabelled := prepared.rows_without_label:
-        say(f"Left out {unlabelled:,} rows without a label.")
+        say(f"Left out {unlabelled:,} rows whose label is missing or not yet final.")
     if repeated := prepared.repeated_rows:
         say(f"{repeated:,} rows are copies of other rows. Copies stay in one split and one fold.")
     if prepared.target.has_positive_class and not run.pipeline.data.impressions:
@@ -150,4 +158,5 @@ def train_stages(
     forests = {e: train_forest(run, e, prepared, features, featurised, embedded) for e in engines}
     trained = Trained(prepared, features, featurised, network, embedded, forests)
     trained = replace(trained, refined=refine_forests(run, trained))
-    return replace(trained, segments=train_segments(run, trained))
+    segments = train_segments(run, trained)
+    return replace(trained, segments=segments, factors=fit_factors(run, prepared, features, featurised))

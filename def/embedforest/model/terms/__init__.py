@@ -1,6 +1,7 @@
 """The terms that a model's raw score is the sum of. A new one is a subclass of `Term`, listed in `TERMS`."""
 
 from embedforest.model.terms.base import Term
+from embedforest.model.terms.factors import FactorTerm
 from embedforest.model.terms.forest import ForestTerm
 from embedforest.model.terms.head import HeadTerm
 from embedforest.model.terms.linear import LinearTerm
@@ -11,4 +12,5 @@ TERMS: list[type[Term]] = [
     HeadTerm,
     ForestTerm,
     SegmentForests,
+    FactorTerm,
 ]

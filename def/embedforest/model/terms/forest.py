@@ -38,9 +38,9 @@ class ForestTerm(Term):
     def contributions(self, batch: Batch, mixtures: Mixtures) -> np.ndarray:
         return mixtures.to_inputs(self.shapley_values(batch.bin_indices))
 
-    def scaled(self, weight: float) -> Self:
+    def scaled(self, weight: float, bias: float = 0.0) -> Self:
         forest = self.forest
-        nodes = replace(forest.nodes, value=forest.nodes.value * weight, base=forest.nodes.base * weight)
+        nodes = replace(forest.nodes, value=forest.nodes.value * weight, base=forest.nodes.base * weight + bias)
         return type(self)(
             FuzzyForest(nodes, forest.inverse_width) if isinstance(forest, FuzzyForest) else Forest(nodes)
         )
