@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.features.kinds.base import Guess, Listed, NumberKind, Sampled, matching_share
-from embedforest.tables.columns import NUMBERS, as_array, as_numbers, number_matrix
+from embedforest.tables.columns import MATRIX_ROWS, as_array, as_numbers, number_matrix
 
 SPREADSHEET_DAYS = (32_874, 54_789)  # 1990 to 2050
 _DATE_NAME = re.compile(r"(?i)date|day|time|_(at|on)$")
@@ -81,7 +81,7 @@ class Remainder(NumberKind):
         return ["remainder"]
 
     def numbers(self, columns: Any, n_rows: int) -> np.ndarray:
-        is_matrix = isinstance(columns, pa.Table) and NUMBERS in columns.column_names  # of all the numeric columns
+        is_matrix = isinstance(columns, pa.Table) and n_rows <= MATRIX_ROWS  # all numeric columns convert in one step
         read = self.rules.numeric if is_matrix else self.columns
         return remainder(number_matrix(columns, read, n_rows)[[read.index(name) for name in self.columns]])
 
