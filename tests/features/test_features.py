@@ -184,9 +184,9 @@ def test_the_key_table_keeps_the_most_frequent_within_its_limit():
     assert {key for key, _ in Counter(keys.tolist()).most_common(50)} <= set(summary[0].tolist())
 
 
-def test_the_vocabulary_ranks_by_frequency_with_one_fold_for_the_rest():
+def test_the_vocabulary_ranks_by_frequency_with_rank_0_for_ids_seen_once():
     keys = np.uint64(1) << counting.CROSS_SHIFT | np.arange(5, dtype=np.uint64)
-    assert counting.vocabulary_of(keys, np.array([3, 9, 1, 5, 2]), range(1), 3).tolist() == [0, 3, 1, 0, 2, 0]
+    assert counting.vocabulary_of(keys, np.array([3, 9, 1, 5, 2]), range(1)).tolist() == [0, 3, 1, 0, 2, 4]
 
 
 def test_folds_follow_a_column_that_is_new_in_validation():

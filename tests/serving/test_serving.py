@@ -19,6 +19,7 @@ import pytest
 
 import embedforest
 from embedforest import InputError
+from embedforest.features.embedding import embed_encoded
 from embedforest.model.saved import save_model
 from embedforest.serving.bodies import ARROW
 from embedforest.serving.following import Follower
@@ -92,12 +93,19 @@ def test_a_damaged_or_newer_model_is_refused(clicks, tmp_path, damage, message):
         embedforest.load(tmp_path / "model")
 
 
+def test_an_id_ranked_beyond_the_embedded_ones_scores_as_a_rare_one(model):
+    rows = model.featuriser.inputs.pack_one(dict.fromkeys(model.columns))
+    encoded = model.featuriser.encode(rows)
+    rare, beyond = (embed_encoded(model.embedding, encoded._replace(ids=encoded.ids * 0 + rank)) for rank in (0, 10**6))
+    assert np.array_equal(rare, beyond)
+    assert not np.array_equal(rare, embed_encoded(model.embedding, encoded._replace(ids=encoded.ids * 0 + 1)))
+
+
 def test_arrays_that_would_mislead_a_kernel_are_refused_despite_their_checksums(model, tmp_path):
     indices = {
         "pairs",
         "crosses",
         "index",
-        "vocabulary",
         "one_hots",
         "first_rows",
         "id_columns",

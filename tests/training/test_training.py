@@ -29,13 +29,14 @@ def test_the_report_keeps_its_contract_and_the_model_learns(clicks):
     models = report["models"]
     assert set(models) == {
         *("deep_crossing", "forest_without_embeddings", "two_step_lightgbm", "two_step_xgboost"),
-        *("linear", "leaf_linear", "blend", "segment_mix"),
+        *("linear", "leaf_linear", "blend", "segment_mix", "factorisation_machine"),
     }
     assert models["deep_crossing"]["relative_loss"] == 100
     assert report["served"] == min(("two_step_lightgbm", "two_step_xgboost"), key=lambda n: models[n]["valid_loss"])
     best = metrics.log_loss(test["click"], test["click_probability"])
-    for model in models.values():
-        assert best < model["loss"] < 0.96 * entropy(model["label_rate"])
+    for name, model in models.items():
+        share = 1 if name == "factorisation_machine" else 0.96  # it reads no text
+        assert best < model["loss"] < share * entropy(model["label_rate"])
         assert model["relative_loss"] == pytest.approx(100 * model["loss"] / models["deep_crossing"]["loss"])
         low, high = model["relative_loss_interval"]
         assert low <= model["relative_loss"] <= high
@@ -136,8 +137,8 @@ BOTH = ["forest.engine=[lightgbm, xgboost]"]
 
 
 def with_trees(report):
-    """And the network: all but the linear score."""
-    return [entry for name, entry in report["models"].items() if name != "linear"]
+    """And the network: all but the linear score and the factorisation machine."""
+    return [entry for name, entry in report["models"].items() if name not in ("linear", "factorisation_machine")]
 
 
 def test_regression_predicts_in_the_labels_units(fit):

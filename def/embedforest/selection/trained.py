@@ -100,7 +100,8 @@ class Assembler:
         # Embedding trees were boosted from the head if there is one, and all other trees from the linear score.
         head_weight = offsets[EMBEDDED] if len(self.embedding.head_bias) else 0.0
         offset_terms = LinearTerm(sum(offsets.values()) - head_weight), HeadTerm(head_weight)
-        embedding = self.embedding if any(source.name == EMBEDDED for source in weights) else None
+        embeds = any(source.name == EMBEDDED for source in weights) or not self.featuriser.n_columns
+        embedding = self.embedding if embeds else None  # a forest needs a column, even if it has no trees
         scale = self.scale if embedding else self.scale[:, :0].copy()
         forest = Forest.combine(parts, self.featuriser.n_columns + scale.shape[1], np.full(self.target.n_outputs, bias))
         terms = (*(term for term in offset_terms if term.weight), ForestTerm(forest), *others)
