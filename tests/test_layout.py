@@ -17,8 +17,8 @@ MAX_MODULES = 15
 ORDER = [
     *("errors", "redaction", "fingerprints", "jit", "storage", "tables", "outputs"),
     *("features", "spec", "tasks", "factors", "trees", "inspection", "model", "reporting"),
-    *("runtime", "tracking", "serving", "forests", "network", "datasets", "selection", "sizing", "stages"),
-    *("training", "retraining", "jobs", "commands", "cli", "__init__", "__main__"),
+    *("runtime", "tracking", "serving", "forests", "network", "datasets", "fitting", "selection", "sizing"),
+    *("stages", "training", "retraining", "jobs", "commands", "cli", "__init__", "__main__"),
 ]
 HOMES = {
     "ray": ("runtime.ray_", "jobs.submit"),

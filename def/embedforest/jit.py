@@ -19,7 +19,9 @@ intrinsic: Any = numba.extending.intrinsic  # its own annotations count the typi
 
 @cache
 def folder_digest(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[:8]
+    above = folder_digest(folder.parent) if Path(__file__).parent in folder.parent.parents else ""
+    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(above.encode() + sources).hexdigest()[:8]
 
 
 def kernel(function: F) -> F:
@@ -27,7 +29,8 @@ def kernel(function: F) -> F:
 
     There is no fast-math, so a sum has the same bits for one row as for a batch, and no bounds checks, so arrays
     from a file must be validated first. Numba's cache notices changes only in a kernel's own file, so the cached
-    name carries a digest of its folder. A kernel may therefore call only kernels of its own folder.
+    name carries a digest of its folder, and of the one above if that is a subfolder. A kernel may therefore call only
+    kernels of those folders.
     """
     return _compiled(function)
 

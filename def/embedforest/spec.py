@@ -96,6 +96,7 @@ class Features(Section):
     category: Names = []
     numeric: Names = []
     timestamp: Names = []
+    vector: Names = []
     grams: Annotated[int, Field(ge=16, le=1 << 22)] = 49_292
     top_ids: Count = 10_000
     counting: bool = True

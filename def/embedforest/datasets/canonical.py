@@ -63,6 +63,7 @@ def canonical_rows(
         {
             **{field_name(field): inputs.strings(table[name], field) for field, name in enumerate(inputs.fields)},
             "numbers": inputs.numbers(table, table.num_rows),
+            "vectors": inputs.vector_kind.vectors(table, table.num_rows),
             "label": labels,
             "weight": _amounts(table, data.weight),
             "impressions": _amounts(table, data.impressions),

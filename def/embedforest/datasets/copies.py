@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from embedforest.datasets.parts import packed_rows
 from embedforest.features.folds import uniform
 from embedforest.features.inference.kinds import FEW_PATTERNS
-from embedforest.features.rows import Inputs, hash_values, string_hashes
+from embedforest.features.rows import Inputs, hash_values, string_hashes, vector_hashes
 from embedforest.features.text import mix
 from embedforest.tables.columns import decoded
 
@@ -34,10 +34,11 @@ def label_hashes(rows: pa.Table) -> np.ndarray:
 
 
 def column_hashes(inputs: Inputs, rows: pa.Table) -> list[np.ndarray]:
-    """For canonical rows, a hash of the values in each field and then in each number."""
+    """For canonical rows, a hash of the values in each field, each number and each vector."""
     packed = packed_rows(rows, len(inputs.fields))
     fields = hash_values(packed, len(inputs.text), inputs.n_bags)
-    return [*np.ascontiguousarray(fields.T), *number_bits(np.ascontiguousarray(packed.numbers.T))]
+    vectors = map(vector_hashes, inputs.vector_kind.split(packed.vectors))
+    return [*np.ascontiguousarray(fields.T), *number_bits(np.ascontiguousarray(packed.numbers.T)), *vectors]
 
 
 def _joined(columns: list[np.ndarray], seed: int) -> np.ndarray:

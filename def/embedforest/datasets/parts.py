@@ -103,9 +103,9 @@ def field_name(field: int) -> str:
 
 
 def packed_rows(table: pa.Table, n_fields: int) -> Rows:
-    """The first `n_fields` fields, which are stored as canonical strings, and the numbers."""
+    """The first `n_fields` fields, which are stored as canonical strings, the numbers and the vectors."""
     strings = [decoded(table[field_name(field)]) for field in range(n_fields)]
-    return rows_of(strings, matrix_of(table, "numbers", np.float32))
+    return rows_of(strings, matrix_of(table, "numbers", np.float32), matrix_of(table, "vectors", np.float32))
 
 
 def weighted_labels_of(*tables: pa.Table) -> WeightedLabels:

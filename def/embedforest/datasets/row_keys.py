@@ -3,6 +3,7 @@
 import numpy as np
 
 from embedforest.datasets.shards import Shard
+from embedforest.features.rows import vector_hashes
 from embedforest.features.text import mix
 
 
@@ -11,6 +12,7 @@ def input_hashes(shard: Shard) -> np.ndarray:
     numbers = shard.rows.numbers
     bits = np.where(np.isnan(numbers), np.float32(np.inf), numbers).view(np.uint32)
     hashes = np.zeros(shard.rows.size, np.uint64)
-    for column in (*shard.value_hashes.T, *bits.T):
+    vectors = [vector_hashes(shard.rows.vectors)] if shard.rows.vectors.size else []
+    for column in (*shard.value_hashes.T, *bits.T, *vectors):
         hashes = mix(hashes + column, np.uint64(0))
     return hashes

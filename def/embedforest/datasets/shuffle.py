@@ -94,5 +94,5 @@ class Shuffle(NamedTuple):
         return [pile.streams for pile in piles]
 
 
-def shard_rows_of(data: Data, n_columns: int) -> int:
-    return data.shard_rows or min(SHARD_ROWS, SHARD_VALUES // n_columns)
+def shard_rows_of(data: Data, n_values: int) -> int:
+    return data.shard_rows or min(SHARD_ROWS, SHARD_VALUES // n_values)

@@ -52,11 +52,11 @@ class FittedFeatures(Output):
     counted: list[list[str]]  # the columns of each feature cross
 
     def featuriser(self) -> Featuriser:
-        return Featuriser(self.inputs, **self.arrays("featuriser"))
+        return Featuriser.from_arrays(self.inputs, self.arrays("featuriser"))
 
     def schema(self) -> Featuriser:
         """For stages that read rows already encoded: see `Featuriser.schema`."""
-        return Featuriser(self.inputs, **self.arrays("schema"))
+        return Featuriser.from_arrays(self.inputs, self.arrays("schema"))
 
 
 class Featurised(Sharded):

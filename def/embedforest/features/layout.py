@@ -7,15 +7,21 @@ from typing import Literal, NamedTuple
 
 from embedforest.features import overlap
 from embedforest.features.cross_codes import CrossCodes, fading_of
+from embedforest.features.derived.base import DerivedColumn, Plan
 from embedforest.features.rows import Inputs
 
 
 class TabularColumn(NamedTuple):
-    role: Literal["number", "one_hot", "length", "overlap", "deviation", "counting", "linear"]
+    role: Literal["number", "one_hot", "length", "overlap", "deviation", "counting", "linear", "derived", "fitted"]
     function: str  # as `inspect` names it
-    raw_columns: Sequence[int]  # what it is made from, numbering fields and then numbers
+    raw_columns: Sequence[int]  # what it is made from, numbering fields, then numbers, then vectors
     part: int = 0  # the ID's rank, or which length, measure, counting feature or output
     cross: Sequence[int] = ()  # a counting feature's, as `cross_codes.py` writes it
+
+
+def _derived(columns: Sequence[DerivedColumn]) -> Iterator[TabularColumn]:
+    """A `fitted` column means something else in every training."""
+    return (TabularColumn("derived" if each.lasting else "fitted", each.function, each.raw_columns) for each in columns)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Layout:
     crosses: Sequence[Sequence[int]]  # see `cross_codes.py`
     features_a_cross: int  # a count, then rates
     n_linear: int
+    derived: Plan
 
     @property
     def cross_codes(self) -> CrossCodes:
@@ -39,6 +46,7 @@ class Layout:
         inputs = self.inputs
         for number in range(len(inputs.number_sources)):
             yield TabularColumn("number", "", [len(inputs.fields) + number])
+        yield from _derived(self.derived.label_free)
         for category, rank in self.one_hots:
             function = f"is_commonest_{rank}" if rank else "is_rare"
             yield TabularColumn("one_hot", function, [inputs.n_bags + category], rank)
@@ -60,6 +68,9 @@ class Layout:
                 rate = "rate" if self.features_a_cross == 2 else f"rate_{k}"
                 function = rate if k else "count"
                 yield TabularColumn("counting", f"{fading}_{function}" if fading else function, raw_columns, k, cross)
+        yield from _derived(self.derived.by_fold)
+        if self.n_outputs == 1:  # with a value for each class, scores would slow the trees down
+            yield from _derived(self.derived.scores)
         yield from (TabularColumn("linear", "linear_score", [], k) for k in range(self.n_linear))
 
     @cached_property

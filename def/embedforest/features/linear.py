@@ -223,6 +223,7 @@ def search_prior_stds(
     link: int,
     base: np.ndarray,
     held_out_loss: Callable[[np.ndarray], float],
+    start: np.ndarray = START_PRIOR_STDS,
 ) -> np.ndarray:
     """A prior standard deviation for each kind of term, 0 for kinds that don't help. Each trial gets a lane.
 
@@ -242,7 +243,7 @@ def search_prior_stds(
     def scaled(prior_stds: np.ndarray, which: np.ndarray | np.integer, factor: float) -> np.ndarray:
         return np.where(np.isin(np.arange(len(prior_stds)), which), prior_stds * factor, prior_stds)
 
-    best = scaled(START_PRIOR_STDS, np.setdiff1d(np.arange(len(START_PRIOR_STDS)), kinds), 0)
+    best = scaled(start, np.setdiff1d(np.arange(len(start)), kinds), 0)
     trials = [best * factor for factor in 2.0 ** np.arange(-3, 5)]
     best = trials[losses(trials).argmin()]
     # A round finds how each move fares alone, then how many of the best moves to make together.

@@ -11,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.errors import InputError
-from embedforest.features.kinds import KINDS, Category
+from embedforest.features.kinds import KINDS, Category, Vector
 from embedforest.features.kinds.base import FieldKind, Kind, NumberKind, ReadingRules, string_buffers
-from embedforest.features.text import fold_id, tokenise
+from embedforest.features.text import fold_id, mix, tokenise
+from embedforest.jit import kernel
 from embedforest.tables.columns import (
     as_array,
 )
 from embedforest.tables.limits import MAX_VALUE_BYTES
 from embedforest.tables.names import match_keys
+
+NO_VALUES = np.empty((0, 0), np.float32)
 
 
 class Rows(NamedTuple):
@@ -27,17 +30,20 @@ class Rows(NamedTuple):
     data: np.ndarray  # uint8, UTF-8
     spans: np.ndarray  # int64 (rows, fields, 2)
     numbers: np.ndarray  # float32 (rows, numbers)
+    vectors: np.ndarray = NO_VALUES  # float32 (rows, all vectors' lengths)
+    derived: np.ndarray = NO_VALUES  # float32, from `Featuriser.with_derived`
 
     @property
     def size(self) -> int:
         return len(self.numbers)
 
     def take(self, which: slice | np.ndarray) -> "Rows":
-        return Rows(self.data, self.spans[which], self.numbers[which])
+        vectors = self.vectors[which] if self.vectors.size else NO_VALUES
+        return Rows(self.data, self.spans[which], self.numbers[which], vectors)
 
 
 class Inputs(ReadingRules):
-    """Packs rows. A row has numbers and fields, which are strings: texts, then lists of IDs, then IDs."""
+    """Packs rows. A row has numbers, vectors and fields, which are strings: texts, then lists of IDs, then IDs."""
 
     @cached_property
     def kinds(self) -> list[Kind]:
@@ -47,6 +53,10 @@ class Inputs(ReadingRules):
     @cached_property
     def number_kinds(self) -> list[NumberKind]:
         return [kind for kind in self.kinds if isinstance(kind, NumberKind)]
+
+    @cached_property
+    def vector_kind(self) -> Vector:
+        return Vector(self)
 
     @cached_property
     def field_kinds(self) -> list[FieldKind]:
@@ -61,7 +71,12 @@ class Inputs(ReadingRules):
 
     @cached_property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(self.fields + [name for _, name in self.number_sources]))
+        return list(dict.fromkeys(self.fields + [name for _, name in self.number_sources] + self.vector_kind.columns))
+
+    @property
+    def n_values(self) -> int:
+        """A row's size, counting each column and each number of a vector."""
+        return len(self.columns) + int(self.vector_kind.bounds[-1])
 
     @cached_property
     def number_sources(self) -> list[tuple[str, str]]:
@@ -79,7 +94,9 @@ class Inputs(ReadingRules):
 
     def listed(self) -> dict[str, list[str]]:
         """The columns as a pipeline's `features` lists them."""
-        listed = {kind.name: kind.columns for kind in self.number_kinds if kind.has_setting}
+        listed = {
+            kind.name: kind.columns for kind in self.kinds if kind.has_setting and not isinstance(kind, FieldKind)
+        }
         for kind, name in zip(self.field_kinds, self.fields, strict=True):
             listed.setdefault(kind.name if kind.has_setting else Category.name, []).append(name)
         return listed
@@ -105,7 +122,9 @@ class Inputs(ReadingRules):
         if shared:
             columns = {n: as_array([shared[n]], n) if n in shared else table[n] for n in self.columns}
         strings = [self.strings(columns[name], field) for field, name in enumerate(self.fields)]
-        return rows_of(strings, self.numbers(columns, table.num_rows))
+        return rows_of(
+            strings, self.numbers(columns, table.num_rows), self.vector_kind.vectors(columns, table.num_rows)
+        )
 
     def pack_one(self, row: Mapping[str, Any]) -> Rows:
         """One row from a mapping. Common Python types skip Arrow here; all others take `pack`'s route."""
@@ -113,6 +132,7 @@ class Inputs(ReadingRules):
             values, numbers = self._getter(row), array("f")
             for kind in self.number_kinds:
                 numbers.extend(kind.one_row(row))
+            vectors = self.vector_kind.one_row(row) if self.vector_kind.columns else NO_VALUES
         except (KeyError, TypeError, IndexError):
             if not isinstance(row, Mapping):
                 raise InputError(f"Expected one row as a dict, not a {type(row).__name__}.") from None
@@ -137,6 +157,7 @@ class Inputs(ReadingRules):
             np.frombuffer(data, np.uint8),
             np.ndarray((1, n_fields, 2), np.int64, bounds),
             np.ndarray((1, len(numbers)), np.float32, numbers),
+            vectors,
         )
 
     @cached_property
@@ -155,7 +176,7 @@ class Inputs(ReadingRules):
         return itemgetter(*self.fields, *self.columns[:1] * 2)  # the extra names make it always return a tuple
 
 
-def rows_of(strings: list[pa.Array], numbers: np.ndarray) -> Rows:
+def rows_of(strings: list[pa.Array], numbers: np.ndarray, vectors: np.ndarray = NO_VALUES) -> Rows:
     """Rows from canonical strings, one array a field; an array of one value is shared by every row."""
     spans = np.empty((len(numbers), len(strings), 2), np.int64)
     pieces, size = [np.empty(0, np.uint8)], 0
@@ -165,13 +186,24 @@ def rows_of(strings: list[pa.Array], numbers: np.ndarray) -> Rows:
         spans[:, field, 0] = offsets[:-1] + (size - offsets[0])
         spans[:, field, 1] = offsets[1:] + (size - offsets[0])
         size += len(pieces[-1])
-    return Rows(np.concatenate(pieces), spans, numbers)
+    return Rows(np.concatenate(pieces), spans, numbers, vectors)
 
 
 def hash_values(rows: Rows, n_texts: int = 0, n_bags: int = 0) -> np.ndarray:
     """A uint64 hash of each field's whole value, as (rows, fields)."""
     blocks = np.array_split(rows.spans, rows.size // 16_384 + 1)  # since the tokens of a block are made on the way
     return np.concatenate([tokenise(rows.data, spans, n_texts, n_bags, 1, False).value_hashes for spans in blocks])
+
+
+@kernel
+def vector_hashes(vectors: np.ndarray) -> np.ndarray:
+    """A uint64 hash of each row of float32 values, in which the two zeros are equal and so is every NaN."""
+    hashes = np.zeros(len(vectors), np.uint64)
+    for i in range(len(vectors)):
+        for value in vectors[i]:
+            plain = np.float32(np.inf) if np.isnan(value) else value + np.float32(0)
+            hashes[i] = mix(hashes[i], np.uint64(np.float32(plain).view(np.uint32)))
+    return hashes
 
 
 def string_hashes(strings: pa.Array) -> np.ndarray:

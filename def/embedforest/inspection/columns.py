@@ -76,11 +76,10 @@ class StackColumns:
         place = {name: number for number, name in enumerate(self.inputs)}
         numbers = [name for _, name in inputs.number_sources]
         parts = [f"{part}({quoted(name)})" if part else quoted(name) for part, name in inputs.number_sources]
-        names = [*map(quoted, inputs.fields), *parts]
-        # Fields, then numbers, as the layout numbers them.
-        self.raw_columns = [
-            StackColumn(name, (place[of],)) for name, of in zip(names, inputs.fields + numbers, strict=True)
-        ]
+        names = [*map(quoted, inputs.fields), *parts, *map(quoted, inputs.vector_kind.columns)]
+        owners = inputs.fields + numbers + inputs.vector_kind.columns
+        # Fields, numbers and vectors, as the layout numbers them.
+        self.raw_columns = [StackColumn(name, (place[of],)) for name, of in zip(names, owners, strict=True)]
         self.columns = list(self._tabular(model.featuriser.layout))
         if model.embedding is not None:
             self.columns += self._embedded(model.embedding)
@@ -95,7 +94,8 @@ class StackColumns:
         keys = [featuriser.layout.cross_codes.raw_columns(cross) for cross in crosses]
         bins = self.columns[: featuriser.n_label_free] if featuriser.term_kinds[linear.BIN] else []
         texts = [[bag] for bag in range(featuriser.inputs.n_bags)] + [*featuriser.pairs[: linear.MAX_CROSSED_PAIRS]]
-        hashed = [self._made("", *(self.raw_columns[raw_column] for raw_column in group)) for group in keys + texts]
+        groups = keys + texts + [score.raw_columns for score in featuriser.layout.derived.scores]
+        hashed = [self._made("", *(self.raw_columns[raw_column] for raw_column in group)) for group in groups]
         return [each.sources for each in bins + hashed]
 
     def _made(self, function: str, *of: StackColumn) -> StackColumn:

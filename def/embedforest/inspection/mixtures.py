@@ -64,6 +64,8 @@ class Mixtures:
         pair_kinds, n_pairs = (linear.MATCH, linear.WORD_CROSS, linear.TEXT_CROSS), len(featuriser.pairs)
         firsts = (made(*pair_kinds, n_pairs=n) for n in range(min(n_pairs, linear.MAX_CROSSED_PAIRS) + 1))
         groups += list(np.diff([linear.linear_score(terms, lanes, weights, no_base) for terms in firsts], axis=0))
+        if derived := featuriser.derived:
+            groups.append(derived.scores(self.rows, lanes).transpose(0, 2, 1) * derived.score_weights)
         return np.dstack(groups).astype(np.float64)
 
     @cached_property

@@ -28,7 +28,12 @@ def _shuffled(stack: StackColumns, rows: Rows, source: int) -> Rows:
     order, n_fields = np.random.default_rng(0).permutation(rows.size), rows.spans.shape[1]
     own = np.array([raw_column.sources == (source,) for raw_column in stack.raw_columns])
     spans = np.where(own[:n_fields, None], rows.spans[order], rows.spans)
-    return Rows(rows.data, spans, np.where(own[n_fields:], rows.numbers[order], rows.numbers))
+    of_numbers, of_vectors = np.split(own[n_fields:], [rows.numbers.shape[1]])
+    shuffled = Rows(rows.data, spans, np.where(of_numbers, rows.numbers[order], rows.numbers), rows.vectors)
+    if not of_vectors.any():
+        return shuffled
+    moved = np.repeat(of_vectors, np.diff(stack.model.featuriser.inputs.vector_kind.bounds))
+    return shuffled._replace(vectors=np.where(moved, rows.vectors[order], rows.vectors))
 
 
 def _measured_shares(stack: StackColumns, links: Links, rows: Rows, read: Callable[[Rows], np.ndarray]) -> np.ndarray:

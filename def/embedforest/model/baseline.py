@@ -47,4 +47,5 @@ class Baseline(Scorer):
         return self._score(network_stack(self.embedding, encoded, len(self.layers.weights[0])), encoded.linear)
 
     def raw_scores(self, rows: Rows, other: OtherColumns) -> np.ndarray:
+        rows = self.featuriser.with_derived(rows)
         return self._score(*network_inputs(self.featuriser.tables, self.embedding, len(self.layers.weights[0]), rows))

@@ -18,7 +18,7 @@ def _readings(inputs: Inputs, columns: Iterable[str]) -> dict[str, str]:
     readings = dict.fromkeys(columns, FieldKind.expects)
     for kind in sorted(inputs.kinds, key=lambda each: not isinstance(each, IdList)):
         if not isinstance(kind, Remainder):
-            readings |= dict.fromkeys(kind.columns, kind.expects)
+            readings |= {name: kind.expected(name) for name in kind.columns}
     return readings
 
 

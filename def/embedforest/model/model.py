@@ -165,7 +165,7 @@ class Model(Scorer):
 
     def batch(self, rows: Rows, other: OtherColumns) -> Batch:
         """Raw rows as the terms read them. This is the paper's T1."""
-        featuriser = self.featuriser
+        featuriser, rows = self.featuriser, self.featuriser.with_derived(rows)
         return Batch(featuriser, other, *stack_rows(featuriser.tables, self.embedding, self.embedding_scale, rows))
 
     def encoded_batch(self, encoded: Encoded, other: OtherColumns) -> Batch:
@@ -190,7 +190,7 @@ class Model(Scorer):
         return Bound(stack_rows, self.featuriser.tables, self.embedding, self.embedding_scale, like=like)
 
     def _one_raw_score(self, row: Rows, other: OtherColumns) -> np.ndarray:
-        return self.score(Batch(self.featuriser, other, *self._stack_one.call(row)))
+        return self.score(Batch(self.featuriser, other, *self._stack_one.call(self.featuriser.with_derived(row))))
 
     @cached_property
     def _stack(self) -> StackColumns:

@@ -119,7 +119,7 @@ def _assemble(folder: str, settings: dict[str, Any]) -> Model:
         terms.append(kinds[kind].from_saved(own, parts[f"{kind}_{number}"]))
     model = Model(
         target_from_json(settings["target"]),
-        Featuriser(Inputs(**settings["inputs"]), **parts["featuriser"]),
+        Featuriser.from_arrays(Inputs(**settings["inputs"]), parts["featuriser"]),
         Embedding(**parts["embedding"]) if parts["embedding"] else None,
         scale,
         tuple(terms),

@@ -13,6 +13,7 @@ from embedforest.features.linear import START_PRIOR_STDS
 from embedforest.features.quantising import MAX_BINS
 from embedforest.features.vectors import LANES
 from embedforest.model.array_checks import check_array, require
+from embedforest.model.derived_checks import check_derived
 from embedforest.model.model import Model
 from embedforest.tables.ids import ID_TYPES
 from embedforest.tables.times import TICKS_A_SECOND
@@ -20,6 +21,7 @@ from embedforest.tables.times import TICKS_A_SECOND
 
 def check_model(model: Model) -> None:
     _check_settings(model)
+    check_derived(model.featuriser, model.target.n_outputs)
     _check_featuriser(model)
     if model.embedding is not None:
         _check_embedding(model)

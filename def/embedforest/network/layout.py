@@ -23,10 +23,11 @@ def plan_embedding(
     id_columns = np.setdiff1d(np.arange(len(inputs.category)), [category for category, _ in tabular.one_hots])
     sizes = [tabular.n_grams] * inputs.n_bags + [vocabulary_sizes[column] + 1 for column in id_columns]
     dense_columns, dense_values = _dense_tables(sample_bin_indices)
-    n_numbers = int(np.searchsorted(dense_columns, len(inputs.number_names)))
+    n_number_columns = len(inputs.number_names) + len(tabular.derived.label_free)
+    n_numbers = int(np.searchsorted(dense_columns, n_number_columns))
     if not sizes:
         n_numbers = n_numbers or len(dense_columns)
-    elif settings.numbers == "stacked" or (settings.numbers is None and len(inputs.number_names) < 16):
+    elif settings.numbers == "stacked" or (settings.numbers is None and n_number_columns < 16):
         n_numbers = 0
     n_embeddings = len(sizes) + bool(n_numbers)
     width = settings.width or int(np.clip(EMBEDDED_COLUMNS // n_embeddings // LANES * LANES, LANES, 32))

@@ -81,7 +81,7 @@ class Challenge:
         if model.featuriser.inputs == inputs and segment == pipeline.data.segment:
             return self.prepared
         say("The champion reads other columns, so the rows are prepared again for it.")
-        changes = {"segment": segment, "shard_rows": shard_rows_of(pipeline.data, len(inputs.columns))}
+        changes = {"segment": segment, "shard_rows": shard_rows_of(pipeline.data, inputs.n_values)}
         pipeline = pipeline.model_copy(update={"data": pipeline.data.model_copy(update=changes)})
         run = replace(self.run, pipeline=pipeline, seconds={}, peak_bytes={}, rows_used={})
         return prepare(run, model.featuriser.inputs, self.splits.files, like=self.prepared)

@@ -1,6 +1,7 @@
 """How each input column of the newest rows differs from the training rows."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from embedforest.reporting.tables import Row
 from embedforest.tables.columns import decoded
 
 SAMPLE_ROWS, BINS = 50_000, 10
+VECTOR_COMPONENTS = 4
 TRIALS = 3  # stretches of the training rows that show how far a column moves without drift
 MAX_PSI, MAX_MISSING_CHANGE, MAX_UNSEEN_CHANGE = 0.2, 0.05, 0.2  # drift is any of these, beyond chance
 
@@ -31,7 +33,10 @@ def in_file_order(inputs: Inputs, raw: pa.Table) -> pa.Table:
     """Raw rows in the columns of prepared ones, with each row's place as its time."""
     fields = {field_name(field): inputs.strings(raw[name], field) for field, name in enumerate(inputs.fields)}
     numbers, places = inputs.numbers({name: raw[name] for name in inputs.columns}, len(raw)), np.arange(len(raw))
-    return table_of(fields | {"numbers": numbers, "time": places, "group": places})
+    return table_of(
+        fields
+        | {"numbers": numbers, "vectors": inputs.vector_kind.vectors(raw, len(raw)), "time": places, "group": places}
+    )
 
 
 def stability_index(before: np.ndarray, after: np.ndarray) -> float:
@@ -91,6 +96,19 @@ def _has_drifted(row: Row, trials: Sequence[Row], size: int) -> bool:
     )
 
 
+def _vector_figures(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:
+    """By whichever moved most, of a vector's norm and its first components. Another encoder changes those."""
+    inputs, rows = featuriser.inputs, []
+    packed = (packed_rows(sample, len(inputs.fields)) for sample in (training, newest))
+    before, after = (featuriser.with_derived(each).derived for each in packed)
+    sources = [list(column.raw_columns) for column in featuriser.layout.derived.label_free]
+    for raw_column, name in enumerate(inputs.vector_kind.columns, len(inputs.fields) + len(inputs.number_sources)):
+        own = [place for place, source in enumerate(sources) if source == [raw_column]][: 1 + VECTOR_COMPONENTS]
+        figures = max((_number_figures(before[:, place], after[:, place]) for place in own), key=itemgetter("psi"))
+        rows.append({"column": name, "kind": inputs.vector_kind.name} | figures)
+    return rows
+
+
 def _figures(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:
     inputs, samples, rows = featuriser.inputs, (training, newest), []
     entries = featuriser.parts(packed_rows(newest, len(inputs.fields))).entries
@@ -109,7 +127,7 @@ def _figures(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> li
             if not all(map(of_numbers.can_show_drift, parts)):
                 figures["psi"] = 0.0
             rows.append({"column": name, "kind": of_numbers.name} | figures)
-    return rows
+    return rows + _vector_figures(featuriser, training, newest) if inputs.vector_kind.columns else rows
 
 
 def drift_rows(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> list[Row]:

@@ -16,6 +16,7 @@ from embedforest.retraining.window import Window
 from embedforest.spec import Data
 from embedforest.tables.columns import as_seconds
 from embedforest.tables.sampling import spread_sample
+from embedforest.tables.vectors import as_vectors
 
 NEWEST_PARTITIONS, SPREAD_PARTITIONS = 7, 12  # those that are sampled
 STRETCHES, STRETCH_ROWS = 10, 200  # a log without partitions has at most this many periods, of at least this size
@@ -80,6 +81,10 @@ def _field_period(strings: pa.Array, is_category: bool) -> Period:
 
 
 def _period(inputs: Inputs, name: str, table: pa.Table) -> Period:
+    if length := inputs.vector_kind.lengths.get(name):
+        vectors = as_vectors(table[name], name, length)
+        sizes = number_period(np.linalg.norm(vectors, axis=1))
+        return sizes._replace(varied=number_period(vectors @ np.linspace(1, 2, length)).varied)
     if kind := next((kind for kind in inputs.number_kinds if name in kind.columns), None):
         period = number_period(kind.values(table, name))
         return period if kind.keeps_scale else period._replace(size=None, spread=None)

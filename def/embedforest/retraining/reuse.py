@@ -69,7 +69,7 @@ def names_of(prepared: Prepared, featuriser: Featuriser, layout: Embedding) -> N
 
     def name_of(column: TabularColumn) -> str:
         """Saved networks hold these names, so they must never change."""
-        role, _, of, part, cross = column
+        role, function, of, part, cross = column
         match role:
             case "number":
                 return f"number {inputs.number_names[of[0] - len(inputs.fields)]}"
@@ -84,6 +84,10 @@ def names_of(prepared: Prepared, featuriser: Featuriser, layout: Embedding) -> N
                 return f"deviation {of}"
             case "counting":
                 return f"count {cross} {terms[part]}"
+            case "derived":
+                return f"{function} {of}"
+            case "fitted":  # so that no other training's network takes it for its own
+                return f"{function} {of} {prepared.id}"
             case "linear":
                 return f"linear {part}"
 

@@ -55,7 +55,7 @@ def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> I
     pipeline, tabular, layout = size_estimate.pipeline, size_estimate.tabular, size_estimate.layout
     inputs, n_tabular, shard = tabular.inputs, len(tabular.columns), size_estimate.shard_rows
     rows, part = sum(size_estimate.rows.values()), size_estimate.part_rows(size_estimate.rows["train"])
-    tasks, numbers = f"1 to {-(-rows // shard):,}", 4 * len(inputs.number_names)
+    tasks, numbers = f"1 to {-(-rows // shard):,}", 4 * (len(inputs.number_names) + int(inputs.vector_kind.bounds[-1]))
     raw = text + 8 * len(inputs.fields) + numbers + SIDE_BYTES
     stored = rows * (TEXT_RATIO * text + BINNED_RATIO * numbers + 20)
     note = f"spills {stored * (2 if rows > 64 * shard else 1) * 1.5 / GB:,.1f} GB more while it runs"

@@ -15,6 +15,7 @@ from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
 from embedforest.features import deviations, overlap
 from embedforest.features.cross_codes import FADINGS, CrossCodes
 from embedforest.features.crosses import MAX_CROSSED_COLUMNS, MAX_FADED, binned_candidates
+from embedforest.features.derived.projection import Projection
 from embedforest.features.embedding import Embedding
 from embedforest.features.layout import Layout
 from embedforest.features.quantising import MAX_BINS
@@ -39,7 +40,7 @@ class SizeEstimate:
 
     @property
     def shard_rows(self) -> int:
-        return min(shard_rows_of(self.pipeline.data, len(self.tabular.inputs.columns)), sum(self.rows.values()))
+        return min(shard_rows_of(self.pipeline.data, self.tabular.inputs.n_values), sum(self.rows.values()))
 
     def part_rows(self, rows: int) -> int:
         """How many of these rows are in each shard."""
@@ -97,6 +98,7 @@ def guessed_size_estimate(
     rows |= moved | {"train": max(int((rows["train"] - sum(moved.values())) * (most or data.negative_rate)), 1)}
     n_outputs = (GUESSED_CLASSES if most else 2) if TASKS[pipeline.task].output_per_class else 1
     may_deviate = most and settings.combinations and inputs.category and inputs.numeric
+    derived = Projection.plan(inputs)
     tabular = Layout(
         inputs,
         settings.grams,
@@ -107,7 +109,8 @@ def guessed_size_estimate(
         deviations=[(0, 0, -1)] * deviations.MAX_CHOSEN if may_deviate else [],
         crosses=[(0,)] * (_most_crosses(pipeline, inputs) if most else len(inputs.fields)),
         features_a_cross=1 + min(n_outputs, MAX_RATES) if settings.counting else 0,
-        n_linear=n_outputs if settings.linear_score and inputs.fields else 0,
+        n_linear=n_outputs if settings.linear_score and (inputs.fields or derived.scores) else 0,
+        derived=derived,
     )
     bin_counts = np.full(len(tabular.columns), MAX_BINS if most else 1)
     return SizeEstimate(pipeline, rows, tabular, bin_counts, [settings.top_ids] * len(inputs.category))

@@ -27,12 +27,15 @@ from embedforest.features.folds import Folds, folds_like_validation, is_among, t
 from embedforest.features.quantising import MAX_BINS, quantile_edges, quantise
 from embedforest.features.rows import Inputs
 from embedforest.features.text import tokenise
-from embedforest.runtime.progress import Progress, say
+from embedforest.fitting.derived import fit_derived, with_weighed_scores
+from embedforest.fitting.linear_models import TrainingRows, choose_prior_stds
+from embedforest.runtime.progress import say
 from embedforest.runtime.run import Run
 from embedforest.runtime.stage import RowCount, Stage, Workspace
 from embedforest.tasks.target import Target
 
 SEARCH_ROWS = 60_000
+SAMPLE_VECTOR_VALUES = 1 << 26  # a log with long vectors has a smaller sample
 MAX_LINEAR_ROWS = 20_000_000  # the linear score is one process's pass, so it reads at most so many rows in all
 DEVIATION_SEARCH_ROWS, MAX_DEVIATION_ROWS = 200_000, 2_000_000  # to choose deviations, and to find usual values
 
@@ -150,39 +153,23 @@ def _base_scores(target: Target, folds: Folds, totals: np.ndarray) -> np.ndarray
     return base
 
 
-def _choose_prior_stds(counter: Counter, featuriser: Featuriser, sample: Shard, base: np.ndarray) -> np.ndarray:
-    """The last folds of the sample, which are the newest when folds are times, judge the priors."""
-    held = sample.folds >= np.quantile(sample.folds, 0.75)
-    if not sample.labelled.weights[held].any() or not sample.labelled.weights[~held].any():
-        return linear.START_PRIOR_STDS
-    sample, first = sample.take(np.argsort(held, kind="stable")), int((~held).sum())
-    labels, weights, groups = sample.labelled
-
-    def held_out_loss(scores: np.ndarray) -> float:
-        return float(counter.target.row_losses(scores[first:], labels[first:], groups[first:]) @ weights[first:])
-
-    terms = featuriser.terms(sample.rows)
-    learning = weights * (np.arange(len(labels)) < first)
-    return linear.search_prior_stds(terms, labels, learning, counter.target.link, base, held_out_loss)
-
-
-def _fit_linear(
-    counter: Counter, featuriser: Featuriser, sample: Shard, parts: list[Part], base: np.ndarray, progress: Progress
-) -> Featuriser:
-    prior_stds = _choose_prior_stds(counter, featuriser, sample.take(slice(SEARCH_ROWS)), base[-1])
+def _fit_linear(training: TrainingRows, featuriser: Featuriser, base: np.ndarray) -> Featuriser:
+    target, sample = training.target, training.sample.take(slice(SEARCH_ROWS))
+    prior_stds = choose_prior_stds(target, sample, featuriser.terms, base[-1], linear.START_PRIOR_STDS)
     featuriser = replace(featuriser, term_kinds=prior_stds > 0)
-    parts = first_parts(parts * linear.PASSES, MAX_LINEAR_ROWS)
-    first = sample.rows.take(slice(BLOCK_ROWS))
-    n_terms = len(featuriser.terms(first).hashes) * total_rows(parts) // first.size
-    models = linear.LinearModels(counter.target.link, base, np.tile(prior_stds, (len(base), 1)), n_terms // 2)
-    visible, done = counter.folds.visible().T.copy(), 0
-    for part in parts:
-        for block in read_shard(counter.inputs, counter.folds, part).blocks():
-            labels, weights, _ = block.labelled
-            models.learn(featuriser.terms(block.rows), labels, visible[block.folds] * weights[:, None])
-            done += len(labels)
-            progress("linear score", done, total_rows(parts))
+    first, rows = sample.rows.take(slice(BLOCK_ROWS)), min(total_rows(training.parts) * linear.PASSES, MAX_LINEAR_ROWS)
+    n_terms = len(featuriser.terms(first).hashes) * rows // first.size
+    models = linear.LinearModels(target.link, base, np.tile(prior_stds, (len(base), 1)), n_terms // 2)
+    for block in training.blocks("linear score", MAX_LINEAR_ROWS, linear.PASSES):
+        models.learn(featuriser.terms(block.rows), block.labelled.labels, training.table_weights(block))
     return replace(featuriser, linear_weights=models.weights)
+
+
+def _sample_base_scores(counter: Counter, sample: Shard) -> np.ndarray:
+    """`_base_scores` before all rows have been counted."""
+    totals = counter.zeros(0)[1]
+    np.add.at(totals, sample.folds, counter.terms(sample.labelled))
+    return _base_scores(counter.target, counter.folds, totals)
 
 
 @dataclass(frozen=True)
@@ -195,16 +182,19 @@ class FitFeatures(Stage[FittedFeatures]):
     def work(self, workspace: Workspace) -> FittedFeatures:
         prepared, choices, folder, progress = self.prepared, self.choices, workspace.folder, workspace.progress
         inputs, target, parts = prepared.inputs, prepared.target, parts_of(prepared, "train")
-        first = read_sample(parts, max(parts[0].rows, SAMPLE_ROWS))
-        valid = read_sample(parts_of(prepared, "valid"), SEARCH_ROWS)
+        sample_rows = min(SAMPLE_ROWS, SAMPLE_VECTOR_VALUES // max(int(inputs.vector_kind.bounds[-1]), 1))
+        first = read_sample(parts, max(parts[0].rows, sample_rows))
+        valid = read_sample(parts_of(prepared, "valid"), min(SEARCH_ROWS, sample_rows))
         folds, settings = _choose_folds(self.data, inputs, first, valid), self.settings
-        sample = shard_of(inputs, folds, first.slice(0, SAMPLE_ROWS))
+        sample = shard_of(inputs, folds, first.slice(0, sample_rows))
         counter = counter_of(prepared, folds, counting.cross_edges(sample.rows.numbers))
         del first, valid
         if not folds.visible()[:-1].any():
             say("The training rows span less than data.label_delay, so no feature is made from other rows' labels.")
             settings = settings.model_copy(update={"counting": False, "linear_score": False})
-        featuriser = _label_free(settings, counter, sample)
+        training = TrainingRows(inputs, folds, target, parts, sample, progress)
+        derived, derived_rows = fit_derived(training, _sample_base_scores(counter, sample))
+        featuriser = replace(_label_free(settings, counter, sample), derived=derived)
         chosen = (
             counting.crosses_of(choices.crosses) if choices else _choose_crosses(settings, counter, featuriser, sample)
         )
@@ -225,13 +215,15 @@ class FitFeatures(Stage[FittedFeatures]):
             linear_base=base,
         )
         if featuriser.term_kinds.any():
-            featuriser = _fit_linear(counter, featuriser, sample, parts, base, progress)
+            featuriser = _fit_linear(training, featuriser, base)
+        if derived and settings.linear_score:
+            featuriser = with_weighed_scores(training, featuriser, derived)
         values = [featuriser.label_values(block.rows, block.folds) for block in sample.blocks()]
         featuriser = replace(featuriser, label_edges=quantile_edges(np.concatenate(values)))
         storage.write_arrays(f"{folder}/featuriser.npz", featuriser.to_arrays())
         storage.write_arrays(f"{folder}/schema.npz", featuriser.schema().to_arrays())
         rows = total_rows(parts)
-        used = {"choices": sample.rows.size, "counts": rows}
+        used = {"choices": sample.rows.size, "counts": rows, **derived_rows}
         if sources:
             used["usual_values"] = total_rows(first_parts(parts, MAX_DEVIATION_ROWS))
         if featuriser.term_kinds.any():

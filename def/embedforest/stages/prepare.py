@@ -61,7 +61,7 @@ class Prepare(Stage[Prepared]):
 
     def work(self, workspace: Workspace) -> Prepared:
         log, data, inputs, files, like = self.log, self.log.data, self.inputs, self.files, self.like
-        shard_rows = shard_rows_of(data, len(inputs.columns))
+        shard_rows = shard_rows_of(data, inputs.n_values)
         partitioned = [
             (SPLITS.index(split), job) for split in files for job in partition_pieces(files[split], shard_rows)
         ]

@@ -74,6 +74,8 @@ def as_array(values: Any, name: str) -> Column:
         return values
     if isinstance(values, str | bytes | Mapping):
         raise InputError(f"Column {name!r} should be a list of values. For a single row, use predict_one.")
+    if isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype.kind == "f" and values.shape[1]:
+        return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
     failures = (pa.ArrowException, OverflowError, TypeError, ValueError)
     with suppress(*failures):
         array = pa.array(values, from_pandas=True)
@@ -96,6 +98,8 @@ def as_array(values: Any, name: str) -> Column:
 def _kept_every_value(array: Column, values: Any) -> bool:
     """Arrow takes a column's type from its first values, and forces the others into it: a time may lose its hour."""
     if is_list(array.type):
+        if all(value is None or (type(value) is np.ndarray and value.dtype.kind == "f") for value in values):
+            return True
         items = [item for value in values if hasattr(value, "__len__") for item in value]
         return _kept_every_value(pc.list_flatten(array), items)
     if is_string(array.type) or len(types := set(map(type, values)) - {type(None)}) <= 1 or types == {int, float}:

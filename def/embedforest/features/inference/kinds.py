@@ -13,6 +13,7 @@ from embedforest.errors import InputError
 from embedforest.features.inference.leaks import GIVES_AWAY, explained, rows_that_imply
 from embedforest.features.kinds import KINDS, Category
 from embedforest.features.kinds.base import Kind, Sampled
+from embedforest.features.kinds.vector import holds_vectors
 from embedforest.features.text import mix
 from embedforest.tables import columns
 
@@ -91,6 +92,10 @@ def _numbered(column: pa.Array, name: str) -> np.ndarray:
     """Each value's number among the distinct ones."""
     if pa.types.is_floating(column.type):
         return np.unique(columns.as_numbers(column, name), return_inverse=True)[1]
+    if holds_vectors(column):  # spelling out all their numbers would take long, and the first few tell them apart
+        if columns.is_string(column.type):
+            return column.fill_null("").dictionary_encode().indices.to_numpy()
+        column = pc.list_slice(column, 0, 8, return_fixed_size_list=False)
     return columns.as_strings(column, name, lists=True).dictionary_encode().indices.to_numpy()
 
 

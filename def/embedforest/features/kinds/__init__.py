@@ -5,6 +5,7 @@ from embedforest.features.kinds.category import Category, IdList
 from embedforest.features.kinds.numeric import Numeric, Remainder
 from embedforest.features.kinds.text import Text
 from embedforest.features.kinds.timestamp import Timestamp
+from embedforest.features.kinds.vector import Vector
 
 # In the order of their numbers in the stacking vector, which saved models rely on. Add new kinds at the end.
 KINDS: list[type[Kind]] = [
@@ -14,6 +15,7 @@ KINDS: list[type[Kind]] = [
     Numeric,
     Timestamp,
     Remainder,
+    Vector,
 ]
 
 

@@ -85,6 +85,10 @@ class Kind(ABC):
         self.rules = rules
         self.columns: list[str] = list(getattr(rules, self.name, rules.added.get(self.name, ())))
 
+    def expected(self, name: str) -> str:
+        """`expects`, for one column."""
+        return self.expects
+
     @classmethod
     def guess(cls, sampled: Sampled) -> Guess | None:
         """Claim a column, when the pipeline lists no features."""

@@ -1,0 +1,234 @@
+"""Columns from vectors: principal components, similarities, and scores that are linear in a wide *basis*.
+
+A vector's basis is the vector itself and its *memberships*, which say how near it lies to each of many centroids. A
+pair's basis is the products of their components, and for vectors of one length their elementwise product and cosine.
+
+Layout. A row's vectors lie end to end, and `bounds` says where each starts. Its bases lie end to end too, in scratch
+memory that stays in the first-level cache, and a score is one dot product with a stretch of that.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from embedforest.features.derived.base import MAX_SCORE, DerivedColumn, Deriver, Firsts, Plan, Shape
+from embedforest.features.rows import Inputs, Rows
+from embedforest.features.vectors import dot, sum_rows
+from embedforest.jit import inner_loop, kernel
+
+COMPONENTS, CENTROIDS = 32, 256
+MAX_COMPARED, MAX_CROSSED = 10, 3  # the pairs that get similarities, and those that get a score
+SIMILARITIES = ("cosine", "centred_cosine", "dot", "distance")
+NEGLIGIBLE = -7.0  # a membership whose logarithm is so far below the largest one's counts as 0
+_N_SIMILARITIES = len(SIMILARITIES)
+
+
+class Arrangement(NamedTuple):
+    """What follows from the vectors' lengths alone."""
+
+    bounds: np.ndarray  # int64 (vectors + 1)
+    compared: np.ndarray  # int64 (pairs, 2)
+    crossed: np.ndarray  # int64 (pairs, 2)
+    basis_bounds: np.ndarray  # int64 (scores + 1): each vector's basis, then each crossed pair's
+
+
+def arrangement_of(lengths: list[int]) -> Arrangement:
+    pairs = sorted(combinations(range(len(lengths)), 2), key=max)
+    alike = [(a, b) for a, b in pairs if lengths[a] == lengths[b]]
+    crossed = [*dict.fromkeys(alike + pairs)][:MAX_CROSSED]
+    sizes = [length + CENTROIDS for length in lengths]
+    sizes += [COMPONENTS**2 + (lengths[a] + 1 if lengths[a] == lengths[b] else 0) for a, b in crossed]
+    return Arrangement(
+        np.cumsum([0, *lengths]),
+        np.array(alike[:MAX_COMPARED], np.int64).reshape(-1, 2),
+        np.array(crossed, np.int64).reshape(-1, 2),
+        np.cumsum([0, *sizes]),
+    )
+
+
+def projection_plan(lengths: list[int], raw_columns: list[int]) -> Plan:
+    """A vector of at most `COMPONENTS` numbers gives those numbers as its columns."""
+    arrangement, label_free = arrangement_of(lengths), list[DerivedColumn]()
+    for length, raw_column in zip(lengths, raw_columns, strict=True):
+        is_short = length <= COMPONENTS
+        names = (f"{'number' if is_short else 'component'}_{k}" for k in range(min(length, COMPONENTS)))
+        label_free += [DerivedColumn("norm", [raw_column]), *(DerivedColumn(n, [raw_column], is_short) for n in names)]
+    for pair in arrangement.compared:
+        label_free += [DerivedColumn(name, [raw_columns[each] for each in pair]) for name in SIMILARITIES]
+    scored = [*([each] for each in range(len(lengths))), *arrangement.crossed]
+    return Plan(label_free, [], [DerivedColumn("vector_score", [raw_columns[each] for each in own]) for own in scored])
+
+
+@dataclass(frozen=True)
+class Projection(Deriver):
+    name, by_table = "vector", ("weights", "biases")
+
+    lengths: np.ndarray  # int64 (vectors)
+    centres: np.ndarray  # float32 (all lengths): the mean vectors
+    axes: np.ndarray  # float32 (all lengths, COMPONENTS), scaled so that a vector's components have a mean square of 1
+    centroids: np.ndarray  # float32 (vectors x COMPONENTS, CENTROIDS), times the memberships' sharpness
+    centroid_biases: np.ndarray  # float32 (vectors, CENTROIDS): with `centroids`, minus the squared distances
+    weights: np.ndarray  # float32 (out-of-fold tables, outputs, all bases)
+    biases: np.ndarray  # float32 (out-of-fold tables, outputs, scores)
+
+    @classmethod
+    def plan(cls, inputs: Inputs) -> Plan:
+        lengths, first = inputs.vector_kind.lengths, len(inputs.fields) + len(inputs.number_sources)
+        return projection_plan([*lengths.values()], [*range(first, first + len(lengths))])
+
+    @cached_property
+    def arrangement(self) -> Arrangement:
+        return arrangement_of(self.lengths.tolist())
+
+    @cached_property
+    def _tables(self) -> tuple[np.ndarray, ...]:
+        counting = np.arange(max(self.lengths.max(), COMPONENTS), dtype=np.int32)
+        tables = self.centres, self.axes, self.centroids, self.centroid_biases, self.weights, self.biases
+        return *self.arrangement, *tables, counting
+
+    def write(self, rows: Rows, fold_tables: np.ndarray, out: np.ndarray, firsts: Firsts) -> None:
+        self.project(rows.vectors, fold_tables, out, firsts)
+
+    def project(self, vectors: np.ndarray, fold_tables: np.ndarray, out: np.ndarray, firsts: Firsts) -> None:
+        scratch = np.empty((1, self.weights.shape[2]), np.float32)
+        _project(self._tables, vectors, fold_tables, scratch, out, firsts.label_free, firsts.scores)
+
+    def bases(self, vectors: np.ndarray) -> np.ndarray:
+        """(rows, all bases). A basis that needs a missing vector starts with NaN."""
+        plan = projection_plan(self.lengths.tolist(), [0] * len(self.lengths))
+        bases = np.empty((len(vectors), self.weights.shape[2]), np.float32)
+        out = np.empty((len(vectors), len(plan.label_free) + self.biases[0].size), np.float32)
+        _project(self._tables, vectors, np.zeros(len(vectors), np.int64), bases, out, 0, len(plan.label_free))
+        return bases
+
+    def shapes(self, inputs: Inputs, n_outputs: int) -> dict[str, Shape]:
+        return projection_shapes([*inputs.vector_kind.lengths.values()], n_outputs)
+
+    def is_safe(self, inputs: Inputs) -> bool:
+        return self.lengths.tolist() == [*inputs.vector_kind.lengths.values()] != []
+
+
+def projection_shapes(lengths: list[int], n_outputs: int) -> dict[str, Shape]:
+    basis_bounds = arrangement_of(lengths).basis_bounds
+    return {
+        "lengths": ("i8", len(lengths)),
+        "centres": ("f4", sum(lengths)),
+        "axes": ("f4", sum(lengths), COMPONENTS),
+        "centroids": ("f4", len(lengths) * COMPONENTS, CENTROIDS),
+        "centroid_biases": ("f4", len(lengths), CENTROIDS),
+        "weights": ("f4", 1, n_outputs, int(basis_bounds[-1])),
+        "biases": ("f4", 1, n_outputs, len(basis_bounds) - 1),
+    }
+
+
+@inner_loop
+def _memberships(nearness: np.ndarray, biases: np.ndarray) -> None:
+    """In place, the softmax of `nearness` plus `biases`."""
+    top, total = np.float32(-np.inf), np.float32(0)
+    for k in range(CENTROIDS):
+        nearness[k] += biases[k]
+        top = nearness[k] if nearness[k] > top else top
+    for k in range(CENTROIDS):
+        nearness[k] = np.exp(nearness[k] - top) if nearness[k] - top > NEGLIGIBLE else 0
+        total += nearness[k]
+    for k in range(CENTROIDS):
+        nearness[k] /= total
+
+
+@inner_loop
+def _rounded(norm: float) -> float:
+    """To a 512th of an octave, so that unit vectors have one norm and not a spread of rounding errors."""
+    return np.exp2(np.rint(np.log2(norm) * 512) / 512)
+
+
+@inner_loop
+def cosine(a: np.ndarray, b: np.ndarray) -> np.float32:
+    return dot(a, b) / (np.sqrt(dot(a, a)) * np.sqrt(dot(b, b)))
+
+
+@inner_loop
+def _write_similarities(
+    a: np.ndarray, b: np.ndarray, centred_a: np.ndarray, centred_b: np.ndarray, out: np.ndarray
+) -> None:
+    product, square_a, square_b = dot(a, b), dot(a, a), dot(b, b)
+    out[0], out[1], out[2] = product / (np.sqrt(square_a) * np.sqrt(square_b)), cosine(centred_a, centred_b), product
+    out[3] = np.sqrt(np.abs(square_a + square_b - np.float32(2) * product))
+
+
+@inner_loop
+def _write_pair_basis(
+    components_a: np.ndarray, components_b: np.ndarray, a: np.ndarray, b: np.ndarray, basis: np.ndarray
+) -> None:
+    for j in range(COMPONENTS):
+        products, factor = basis[j * COMPONENTS :], components_a[j]
+        for k in range(COMPONENTS):
+            products[k] = factor * components_b[k]
+    if len(a) == len(b):
+        products, similarity = basis[COMPONENTS**2 :], cosine(a, b)
+        for j in range(len(a)):
+            products[j] = a[j] * b[j]
+        products[len(a)] = similarity if np.isfinite(similarity) else 0
+
+
+@kernel
+def _project(
+    tables: tuple, vectors: np.ndarray, fold_tables: np.ndarray, bases: np.ndarray, out: np.ndarray, at: int, first: int
+) -> None:
+    """`bases` has a row for each row, or one that they all reuse. Columns start at `at`, and scores at `first`."""
+    components = np.empty((len(tables[0]) - 1, COMPONENTS), np.float32)
+    _project_rows(tables, vectors, fold_tables, bases, components, out, at, first)
+
+
+@inner_loop
+def _project_rows(
+    tables: tuple,
+    vectors: np.ndarray,
+    fold_tables: np.ndarray,
+    bases: np.ndarray,
+    components: np.ndarray,
+    out: np.ndarray,
+    first_column: int,
+    first_score: int,
+) -> None:
+    bounds, compared, crossed, starts, centres, axes, centroids, centroid_biases, weights, biases, counting = tables
+    n_vectors, n_outputs = len(components), weights.shape[1]
+    for i in range(len(vectors)):
+        row, basis, at = vectors[i], bases[min(i, len(bases) - 1)], first_column
+        for v in range(n_vectors):
+            vector, centre = row[bounds[v] : bounds[v + 1]], centres[bounds[v] :]
+            centred, memberships = basis[starts[v] :], basis[starts[v] + len(vector) :]
+            for j in range(len(vector)):
+                centred[j] = vector[j] - centre[j]
+            sum_rows(axes, bounds[v], counting[: len(vector)], centred, components[v])
+            sum_rows(centroids, v * COMPONENTS, counting[:COMPONENTS], components[v], memberships)
+            _memberships(memberships, centroid_biases[v])
+            out[i, at] = _rounded(np.sqrt(dot(vector, vector)))
+            for j in range(min(len(vector), COMPONENTS)):
+                out[i, at + 1 + j] = vector[j] if len(vector) <= COMPONENTS else components[v, j]
+            at += 1 + min(len(vector), COMPONENTS)
+        for p in range(len(compared)):
+            a, b = compared[p, 0], compared[p, 1]
+            _write_similarities(
+                row[bounds[a] : bounds[a + 1]],
+                row[bounds[b] : bounds[b + 1]],
+                basis[starts[a] : starts[a + 1] - CENTROIDS],
+                basis[starts[b] : starts[b + 1] - CENTROIDS],
+                out[i, at + p * _N_SIMILARITIES :],
+            )
+        for p in range(len(crossed)):
+            a, b = crossed[p, 0], crossed[p, 1]
+            _write_pair_basis(
+                components[a],
+                components[b],
+                basis[starts[a] : starts[a + 1] - CENTROIDS],
+                basis[starts[b] : starts[b + 1] - CENTROIDS],
+                basis[starts[n_vectors + p] :],
+            )
+        for s in range(len(starts) - 1):
+            own = basis[starts[s] : starts[s + 1]]
+            for k in range(n_outputs):
+                score = biases[fold_tables[i], k, s] + dot(own, weights[fold_tables[i], k, starts[s] :])
+                out[i, first_score + s * n_outputs + k] = np.minimum(np.maximum(score, -MAX_SCORE), MAX_SCORE)
