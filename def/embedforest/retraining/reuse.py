@@ -43,6 +43,7 @@ from embedforest.training.pipeline import FirstStages
 
 REST = np.uint64(1 << 51)  # plus its column, names the table row that rare IDs share; below every ID's key
 SHAPING = {"width", "residual_units", "dot_products", "head", "numbers"}
+FIRST_KINDS = {"text", "category", "numeric", "timestamp"}  # in the recipes of release 0.1.0, even if empty
 
 
 class Names(NamedTuple):
@@ -191,7 +192,10 @@ class Reuse:
         pipeline, inputs = self.run.pipeline, self.prepared.inputs
         columns = (inputs.text, inputs.lists, inputs.category, inputs.number_names, inputs.caseless)
         roles = (pipeline.forest.rows, pipeline.forest.held_out_share, pipeline.seed, pipeline.data.group)
-        shape = (pipeline.features.model_dump(), pipeline.network.model_dump(include=SHAPING))
+        # A setting that is left empty doesn't count, so that adding one to the pipeline file outdates no network.
+        features = pipeline.features.model_dump()
+        features = {key: value for key, value in features.items() if value not in ([], {}, None) or key in FIRST_KINDS}
+        shape = (features, pipeline.network.model_dump(include=SHAPING))
         return digest([columns, roles, shape, pipeline.task, pipeline.data.label, self.prepared.target.classes])
 
     def _obstacle(self) -> str | None:
