@@ -1,5 +1,7 @@
 """Generated logs with vectors and with sequences. Each has `chance`, the true probability, which no model reads."""
 
+from collections import defaultdict
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -48,6 +50,46 @@ def vector_log(effect, rows, length, seed):
     else:
         logits = 1.2 * {"linear": linear, "topics": rates}[effect]
     return labelled(columns, logits - 0.4 * price + 0.3 * rng.normal(size=8)[slot] - 1.2, rng)
+
+
+def sequence_log(effect, rows, seed, n_items=3_000, longest=30):
+    """Each row has its own list of 0 to `longest` items. Items lie around 40 topics, and some are far more common.
+
+    A click is likelier if the candidate was listed lately, and if it is like a listed item, above all a recent one.
+    With the `effect` `interests`, a list keeps mostly to three topics. With `unrelated`, its items are drawn at random,
+    so only the labels show which items are alike.
+    """
+    rng, n_topics = np.random.default_rng(seed), 40
+    topic, appeal = np.arange(n_items) % n_topics, 0.5 * rng.normal(size=n_items)
+    tastes = unit(unit(rng.normal(size=(n_topics, 12)))[topic] + 0.15 * rng.normal(size=(n_items, 12)))
+    ranks = np.arange(n_items // n_topics)
+    topics = rng.integers(n_topics, size=(rows, longest + 1))
+    if effect == "interests":
+        own = np.take_along_axis(rng.integers(n_topics, size=(rows, 3)), rng.integers(3, size=topics.shape), axis=1)
+        topics = np.where(rng.random(topics.shape) < [0.4, *[0.85] * longest], own, topics)
+    drawn = topics + n_topics * rng.choice(ranks, topics.shape, p=1 / (ranks + 3) / (1 / (ranks + 3)).sum())
+    candidate, by_age, sizes = drawn[:, 0], drawn[:, 1:], rng.integers(longest + 1, size=rows)
+    again = np.flatnonzero((rng.random(rows) < 0.1) & (sizes > 0))
+    candidate[again] = by_age[again, rng.integers(sizes[again])]
+    weights = 0.9 ** np.arange(longest) * (np.arange(longest) < sizes[:, None])
+    likeness = np.column_stack([(tastes[candidate] * tastes[items]).sum(axis=1) for items in by_age.T])
+    alike = np.log1p((weights * np.maximum(likeness, 0) ** 3).sum(axis=1))
+    repeat, price = (weights**3 * (by_age == candidate[:, None])).max(axis=1), rng.normal(size=rows)
+    lists = [items[:size][::-1] for items, size in zip(by_age, sizes, strict=True)]
+    columns = {"item_id": candidate, "recent_items": pa.array(lists), "price": price}
+    return labelled(columns, standard(alike) + repeat + appeal[candidate] - 0.3 * price - 1.3, rng)
+
+
+def next_film_log(ratings, seed, longest=30):
+    """From MovieLens-100K's ratings, in time order: each film that a user rated next, and one that another row has."""
+    rng = np.random.default_rng(seed)
+    users, films, _, times = np.array([line.split() for line in ratings if line[0].isdigit()], np.int64).T
+    seen, rows = defaultdict(list), []
+    for at in np.lexsort((rng.random(len(times)), times)):
+        before = {"recent_items": seen[users[at]][-longest:], "time": times[at]}
+        rows += [before | {"item_id": films[at], "y": 1}, before | {"item_id": rng.choice(films), "y": 0}]
+        seen[users[at]].append(films[at])
+    return pa.Table.from_pylist(rows)
 
 
 def write_set(folder, table, features, **data):

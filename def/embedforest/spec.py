@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import date, timedelta
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -97,6 +98,7 @@ class Features(Section):
     numeric: Names = []
     timestamp: Names = []
     vector: Names = []
+    sequence: dict[str, str] = {}  # for each list, the category of the same things
     grams: Annotated[int, Field(ge=16, le=1 << 22)] = 49_292
     top_ids: Count = 10_000
     counting: bool = True
@@ -110,7 +112,11 @@ class Features(Section):
         return [name for kind in kind_settings() for name in self.listed(kind)]
 
     def listed(self, kind: str) -> list[str]:
-        return getattr(self, kind, [])
+        """A sequence and its candidate count as categories, unless the columns are still to be typed."""
+        names = getattr(self, kind, [])
+        if kind == "category" and self.sequence and any(getattr(self, each, []) for each in kind_settings()):
+            return names + [name for name in dict.fromkeys(chain(*self.sequence.items())) if name not in names]
+        return names
 
     @classmethod
     def _keys(cls) -> list[str]:
@@ -272,6 +278,8 @@ class Pipeline(Section):
             for name, times in Counter(features.listed(kind)).items():
                 if times > 1:
                     raise ValueError(f"features.{kind} lists {name!r} {times} times.")
+        if both := set(features.sequence) & set(features.sequence.values()):
+            raise ValueError(f"features.sequence has {min(both)!r} as a list and as a candidate, which must be one ID.")
         if self.task == "ranking" and data.group is None:
             raise ValueError("task: ranking needs data.group, the column that says which rows compete.")
         if self.task != "binary" and (data.impressions or data.positive or data.negative_rate < 1):

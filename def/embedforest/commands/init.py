@@ -31,7 +31,7 @@ def write_pipeline(source: str, label: str, out: str, header: Sequence[str] = ()
         "name": os.path.basename(source).split(".")[0].strip("*") or "embedforest",
         "task": guess_task(sample[label], label),
         "data": {"train": train, "label": label} | roles | ({"header": list(header)} if header else {}),
-        "features": announce_kinds(choices),
+        "features": announce_kinds(sample, choices),
     }
     notes = [
         f"# {'Check' if choice.kinds else 'Left out'} {name!r}: {' '.join(choice.reason.split())}\n"

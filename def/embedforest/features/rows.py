@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest.errors import InputError
-from embedforest.features.kinds import KINDS, Category, Vector
+from embedforest.features.kinds import KINDS, Category, IdSequence, Vector
 from embedforest.features.kinds.base import FieldKind, Kind, NumberKind, ReadingRules, string_buffers
 from embedforest.features.text import fold_id, mix, tokenise
 from embedforest.jit import kernel
@@ -59,6 +59,10 @@ class Inputs(ReadingRules):
         return Vector(self)
 
     @cached_property
+    def sequence_kind(self) -> IdSequence:
+        return IdSequence(self)
+
+    @cached_property
     def field_kinds(self) -> list[FieldKind]:
         """One for each field. An added kind's columns are also listed under the kind that it is stored as."""
         kinds = [kind for kind in self.kinds if isinstance(kind, FieldKind)]
@@ -92,14 +96,14 @@ class Inputs(ReadingRules):
         """How many fields, from the first, hold a bag of tokens instead of one ID."""
         return len(self.text) + len(self.lists)
 
-    def listed(self) -> dict[str, list[str]]:
+    def listed(self) -> dict[str, Any]:
         """The columns as a pipeline's `features` lists them."""
         listed = {
             kind.name: kind.columns for kind in self.kinds if kind.has_setting and not isinstance(kind, FieldKind)
         }
         for kind, name in zip(self.field_kinds, self.fields, strict=True):
             listed.setdefault(kind.name if kind.has_setting else Category.name, []).append(name)
-        return listed
+        return listed | {IdSequence.name: own} if (own := self.sequence_kind.candidates) else listed
 
     def strings(self, column: pa.Array, field: int) -> pa.Array:
         """A field's canonical strings."""

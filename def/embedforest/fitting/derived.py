@@ -12,6 +12,7 @@ from embedforest.features.derived.derived import Derived, joined
 from embedforest.features.featuriser import Featuriser
 from embedforest.fitting.linear_models import TrainingRows
 from embedforest.fitting.projection import fit_projection
+from embedforest.fitting.sequences import fit_sequences
 
 WEIGHED_VALUES = 1 << 21  # rows x outputs
 MAX_WEIGHT = 2.0
@@ -22,6 +23,8 @@ def fit_derived(training: TrainingRows, base: np.ndarray) -> tuple[Derived | Non
     inputs, fitted = training.inputs, list[tuple[Deriver, int]]()
     if inputs.vector_kind.columns:
         fitted.append(fit_projection(training, [*inputs.vector_kind.lengths.values()], attrgetter("vectors"), base))
+    if inputs.sequence_kind.columns:
+        fitted.append(fit_sequences(training, base))
     if not fitted:
         return None, {}
     derivers = tuple(deriver for deriver, _ in fitted)

@@ -6,6 +6,7 @@ import numpy as np
 
 from embedforest.features.counting import CROSS_SHIFT
 from embedforest.features.cross_codes import FADINGS, FINE_BINS
+from embedforest.features.derived.base import is_index
 from embedforest.features.deviations import CATEGORY, FIRST_ROW
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.kinds import KINDS
@@ -59,7 +60,7 @@ def _check_featuriser(model: Model) -> None:
     require(len(inputs.fields) <= len(crosses) < 1 << (64 - int(CROSS_SHIFT)), "crosses")
     n_entries = len(check_array(featuriser, "vocabulary", "i4", None, within=range(1 << 31)))
     index = check_array(featuriser, "index", "u8", None, 2)
-    require(len(index).bit_count() == 1 and not index[:, 0].all() and index[:, 1].max() < n_entries, "index")
+    require(is_index(index, n_entries), "index")
     one_hots = check_array(featuriser, "one_hots", "i8", None, 2)
     require(np.isin(one_hots[:, 0], range(len(inputs.category))).all(), "one_hots")
     _check_deviations(featuriser)

@@ -15,7 +15,9 @@ from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
 from embedforest.features import deviations, overlap
 from embedforest.features.cross_codes import FADINGS, CrossCodes
 from embedforest.features.crosses import MAX_CROSSED_COLUMNS, MAX_FADED, binned_candidates
+from embedforest.features.derived.derived import joined
 from embedforest.features.derived.projection import Projection
+from embedforest.features.derived.sequences import Sequences
 from embedforest.features.embedding import Embedding
 from embedforest.features.layout import Layout
 from embedforest.features.quantising import MAX_BINS
@@ -98,7 +100,7 @@ def guessed_size_estimate(
     rows |= moved | {"train": max(int((rows["train"] - sum(moved.values())) * (most or data.negative_rate)), 1)}
     n_outputs = (GUESSED_CLASSES if most else 2) if TASKS[pipeline.task].output_per_class else 1
     may_deviate = most and settings.combinations and inputs.category and inputs.numeric
-    derived = Projection.plan(inputs)
+    derived = joined(each.plan(inputs) for each in (Projection, Sequences))
     tabular = Layout(
         inputs,
         settings.grams,

@@ -39,9 +39,10 @@ def check_pipeline(pipeline: Pipeline, files: Files | None = None) -> tuple[Pipe
         sample = spread_sample(files["train"])
         names = {found: name for name, found in match_columns(sample.column_names, data.columns, data.train).items()}
         partitions, splits_itself = partition_values(files["train"][0].url), len(data.sources) == 1 and not given
-        choices, roles = type_columns(sample.rename_columns(names), data, partitions, splits_itself)
-        settings = pipeline.model_dump()
-        changes = {"data": settings["data"] | roles, "features": settings["features"] | announce_kinds(choices)}
+        sample = sample.rename_columns(names)
+        choices, roles = type_columns(sample, data, partitions, splits_itself)
+        settings, kinds = pipeline.model_dump(), announce_kinds(sample, choices, pipeline.features.sequence)
+        changes = {"data": settings["data"] | roles, "features": settings["features"] | kinds}
         pipeline = load_pipeline(settings | changes)
         check_columns(every_file, pipeline.data.columns + pipeline.features.columns)
     check_settings(pipeline.forest)

@@ -1,12 +1,14 @@
 """Choosing the columns' kinds and roles from a sample, for a pipeline that lists none."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import pyarrow as pa
 
 from embedforest.errors import InputError
 from embedforest.features.inference.kinds import Choice, choose_kinds
 from embedforest.features.inference.roles import find_group, find_time
+from embedforest.features.inference.sequences import find_sequences
 from embedforest.features.kinds import kind_settings
 from embedforest.runtime.progress import say
 from embedforest.spec import Data
@@ -30,12 +32,15 @@ def type_columns(
     return choices, roles
 
 
-def announce_kinds(choices: Mapping[str, Choice]) -> dict[str, list[str]]:
-    """Print how each column was typed, and return the `features` lists."""
+def announce_kinds(sample: pa.Table, choices: Mapping[str, Choice], given: Collection[str] = ()) -> dict[str, Any]:
+    """Print how each column was typed, and return the settings of `features`. Sequences that are `given` stand."""
     say("Columns, typed from a sample (list them under features to choose otherwise):")
     for name, choice in choices.items():
         say(f"  {name}: {' and '.join(choice.kinds) or 'left out'} ({choice.reason})")
     kinds = {kind: [name for name, choice in choices.items() if kind in choice.kinds] for kind in kind_settings()}
     if not any(kinds.values()):
         raise InputError("No column can serve as a feature. List some under features to use them anyway.")
-    return {kind: names for kind, names in kinds.items() if names}
+    sequences = {} if given else find_sequences(sample, choices)
+    for name, candidate in sequences.items():
+        say(f"  {name} is also a sequence, taken to be oldest first: it holds the same things as {candidate}.")
+    return {kind: names for kind, names in (kinds | {"sequence": sequences}).items() if names}

@@ -9,6 +9,7 @@ from embedforest.errors import InputError
 from embedforest.features.kinds import KINDS
 from embedforest.features.kinds.base import FieldKind, Listed
 from embedforest.features.kinds.category import id_type
+from embedforest.features.kinds.sequence import with_sequences
 from embedforest.features.rows import Inputs
 from embedforest.runtime.progress import say
 from embedforest.spec import Pipeline
@@ -50,6 +51,8 @@ def choose_inputs(pipeline: Pipeline, training: Sequence[SourceFile], every_file
                         raise InputError(f"{min(twice)!r} can't be both {kind.name} and {kind.stored_as}. Choose one.")
                     rules[kind.stored_as] += names
             rules |= own
+        if sequences := pipeline.features.sequence:
+            rules = with_sequences(rules, sequences, {name: sampled[name].column for name in sequences})
         rules["id_types"] |= {name: found for name in roles if (found := id_type(sampled[name]))}
     if cased := [name for name in pipeline.features.category if name not in rules["caseless"]]:
         say(f"IDs that differ only in letter case are kept apart in {', '.join(cased)}.")

@@ -63,3 +63,8 @@ class Deriver(ABC):
 
     def for_serving(self) -> Self:
         return dataclasses.replace(self, **{name: getattr(self, name)[-1:].copy() for name in self.by_table})
+
+
+def is_index(index: np.ndarray, n_entries: int) -> bool:
+    """Whether `counting.find_entries` can search it, and finds only entries below `n_entries`."""
+    return bool(len(index).bit_count() == 1 and not index[:, 0].all() and index[:, 1].max() < n_entries)

@@ -3,6 +3,7 @@
 from embedforest.features.kinds.base import Kind
 from embedforest.features.kinds.category import Category, IdList
 from embedforest.features.kinds.numeric import Numeric, Remainder
+from embedforest.features.kinds.sequence import IdSequence
 from embedforest.features.kinds.text import Text
 from embedforest.features.kinds.timestamp import Timestamp
 from embedforest.features.kinds.vector import Vector
@@ -16,6 +17,7 @@ KINDS: list[type[Kind]] = [
     Timestamp,
     Remainder,
     Vector,
+    IdSequence,
 ]
 
 
