@@ -13,6 +13,7 @@ from embedforest.tasks.target import Target, WeightedLabels
 Summed = Callable[..., np.ndarray]
 MAX_STEPS, LAST_STEP = 5, 3e-3  # after a step so small, the level is off by about its square
 NEW_KIND_OF_MOVE = 3  # a move of more standard deviations than this is unlike the past, which so can't foretell it
+CARRY_OVERS = np.linspace(-0.5, 1.5, 41)  # equally likely before the data: swings turn round, and a trend's moves grow
 
 
 def level_of(
@@ -58,13 +59,17 @@ def forecast_level(past: np.ndarray, latest: float, window: int) -> float:
     """The next level, from those of the training periods and that of the validation rows, which span `window` periods.
 
     It lies between the usual level and the latest, as far towards the latest as moves have carried over from one
-    window to the next in the past. A trend carries over whole, and noise not at all.
+    window to the next. A trend carries over whole, and noise not at all. So few windows leave that share uncertain,
+    and one event could decide its least-squares estimate, so the share used is its posterior mean.
     """
-    sums, ends = np.cumsum(np.append(0, past)), np.arange(2 * window, len(past) - window + 1)
-    if len(ends) < 3:
+    sums = np.cumsum([0, *past, *[latest] * window])
+    ends = np.arange(2 * window, len(past) + 1)
+    if len(ends) < window + 3:
         return latest
     usual = sums[ends] / ends
     before, after = ((sums[at] - sums[at - window]) / window - usual for at in (ends, ends + window))
-    trust, move = np.clip(before @ after / (before @ before + 1e-12), 0, 1), latest - past.mean()
-    trust += (1 - trust) * max(1 - (NEW_KIND_OF_MOVE**2 * np.mean(after**2) / (move**2 + 1e-12)) ** 2, 0)
+    errors = np.square(after - CARRY_OVERS[:, None] * before).sum(axis=1) + 1e-12
+    likelihoods = (errors.min() / errors) ** (len(ends) / window / 2)  # windows overlap, so each counts for a part
+    trust, move = np.clip(np.average(CARRY_OVERS, weights=likelihoods), 0, 1), latest - past.mean()
+    trust += (1 - trust) * max(1 - (NEW_KIND_OF_MOVE**2 * np.mean(after[:-window] ** 2) / (move**2 + 1e-12)) ** 2, 0)
     return float(past.mean() + trust * move)
