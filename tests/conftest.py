@@ -111,6 +111,13 @@ def command(*arguments):
     return subprocess.run([sys.executable, "-m", "embedforest", *map(str, arguments)], capture_output=True, text=True)
 
 
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

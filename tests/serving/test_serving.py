@@ -26,7 +26,7 @@ from embedforest.serving.following import Follower
 from embedforest.tracking.runs import log_model, mlflow_run
 from embedforest.tracking.versions import rollback
 from embedforest.trees import Forest
-from tests.conftest import command, free_port, server
+from tests.conftest import command, eventually, free_port, server
 
 TOKEN = "a-test-token"
 
@@ -263,13 +263,6 @@ def test_the_server_follows_its_alias_without_failing_a_request(service, model, 
     assert {status for status, _ in answers} == {200}
     scores = {answer["predictions"][0] for _, answer in answers}
     assert scores == {each.predict_one(rows[5]) for each in (model, shifted(model, 1.0))}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_model_that_asks_for_a_new_column_waits_until_it_is_accepted(service, rows):

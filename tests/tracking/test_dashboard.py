@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 
 import numpy as np
@@ -22,7 +21,7 @@ from embedforest.tables.sources import find_files
 from embedforest.tracking import tracker as tracking
 from embedforest.tracking.registry import quiet_mlflow
 from embedforest.tracking.results import log_training
-from tests.conftest import QUICK, command, free_port
+from tests.conftest import QUICK, command, eventually, free_port
 
 mlflow = quiet_mlflow()
 
@@ -87,13 +86,6 @@ def job(clicks, tmp_path, monkeypatch):
     pipeline = load_pipeline(clicks[0] / "pipeline.yaml", [f"name={tmp_path.name}"])
     files = {"train": find_files(pipeline.data.train)}
     return lambda: tracking.tracked(pipeline, str(tmp_path), files, "job")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_curves_are_live_and_a_failed_run_says_why(job, tmp_path):
