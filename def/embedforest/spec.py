@@ -99,6 +99,8 @@ class Features(Section):
     timestamp: Names = []
     vector: Names = []
     sequence: dict[str, str] = {}  # for each list, the category of the same things
+    training_only: Names = []
+    monotone: dict[str, Literal["increasing", "decreasing"]] = {}
     grams: Annotated[int, Field(ge=16, le=1 << 22)] = 49_292
     top_ids: Count = 10_000
     counting: bool = True
@@ -106,6 +108,16 @@ class Features(Section):
     max_keys: Annotated[int, Field(ge=1, le=1 << 28)] = 4_000_000
     overlap: bool = True
     linear_score: bool = True
+
+    @model_validator(mode="after")
+    def _with_implied_kinds(self) -> Self:
+        """A training-only column has no kind, and a monotone one is numeric, unless all columns are yet to be typed."""
+        kinds = {kind: self.listed(kind) for kind in ("text", "category", "numeric", "timestamp")}
+        if self.columns:
+            kinds["numeric"] = self.numeric + [name for name in self.monotone if name not in self.numeric]
+        for kind, names in kinds.items():
+            self.__dict__[kind] = [name for name in names if name not in self.training_only]
+        return self
 
     @property
     def columns(self) -> list[str]:
@@ -234,6 +246,7 @@ class Log(Section):
     task: str
     seed: int
     data: Data
+    training_only: list[str]  # features.training_only
     delay: timedelta | None  # retrain.delay
     max_label_ratio: float  # retrain.max_label_ratio
 
@@ -254,13 +267,44 @@ class Pipeline(Section):
 
     @property
     def log(self) -> Log:
-        delay, ratio = self.retrain.delay, self.retrain.max_label_ratio
-        return Log(task=self.task, seed=self.seed, data=self.data, delay=delay, max_label_ratio=ratio)
+        return Log(
+            task=self.task,
+            seed=self.seed,
+            data=self.data,
+            training_only=self.features.training_only,
+            delay=self.retrain.delay,
+            max_label_ratio=self.retrain.max_label_ratio,
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        """All that the log must have."""
+        features = self.features
+        return self.data.columns + features.columns + features.training_only + list(features.monotone)
 
     @property
     def workers(self) -> int:
         """The size of the largest worker group."""
         return max(self.network.workers, self.forest.workers)
+
+    @model_validator(mode="after")
+    def _promises_can_be_kept(self) -> Self:
+        """Scoring must read a monotone column only as a number, and a training-only column not at all."""
+        features = self.features
+        uses = {f"features.{kind}": features.listed(kind) for kind in kind_settings() if kind != "numeric"}
+        uses |= {f"data.{role}": [getattr(self.data, role)] for role in ("label", "segment")}
+        for setting, names in (("training_only", features.training_only), ("monotone", list(features.monotone))):
+            if names and self.task == "multiclass":
+                raise ValueError(f"features.{setting} needs one score a row, but task: multiclass has one a class.")
+            for use, others in uses.items():
+                if both := set(names) & set(others):
+                    raise ValueError(f"features.{setting} has {min(both)!r}, so {use} can't. Remove it from one.")
+            uses[f"features.{setting}"] = names
+        if features.monotone and self.refine.enabled:
+            raise ValueError("features.monotone can't hold with refine.enabled, which moves every leaf. Remove one.")
+        if features.monotone and self.network.numbers == "embedded":
+            raise ValueError("features.monotone needs trees that read the numbers. Set network.numbers to both.")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -103,7 +103,7 @@ def machine(target, log, labels, weight=1.0):
         return target.loss(scores(fitted)[:, None], labelled.take(valid))
 
     quadratic = QuadraticLoss(target, labelled.take(train))
-    return scores(fit_machine(ids[:, train].copy(), ids.max(axis=1) + 1, quadratic, 0.0, loss, 24, 0))
+    return scores(fit_machine(ids[:, train].copy(), ids.max(axis=1) + 1, quadratic, 0.0, loss, 24, 0, {}))
 
 
 def test_the_machine_fits_numbers_whatever_the_unit_of_the_weights():

@@ -15,6 +15,8 @@ from embedforest.tasks.registry import TASKS
 from embedforest.tasks.regression import Regression
 from embedforest.tasks.target import refuse_rows
 
+LOGGED = {"label": "logged_label", "weight": "logged_weight"}
+
 
 def _amounts(table: pa.Table, column: str | None) -> np.ndarray:
     if column is None:
@@ -39,6 +41,18 @@ def labels_of(log: Log, table: pa.Table) -> tuple[Any, np.ndarray]:
     return clicks / np.where(known, impressions, 1), known
 
 
+def training_only_name(number: int) -> str:
+    return f"training_only_{number}"
+
+
+def as_logged(table: pa.Table) -> pa.Table:
+    """Prepared test rows with their own labels and weights, in place of those without the training-only effects."""
+    for name, logged in LOGGED.items():
+        if logged in table.column_names:
+            table = table.drop_columns(name).rename_columns({logged: name})
+    return table
+
+
 def canonical_rows(
     log: Log, table: pa.Table, row_hashes: np.ndarray, epoch_unit: str | None, inputs: Inputs
 ) -> pa.Table:
@@ -56,9 +70,9 @@ def canonical_rows(
     if data.time is not None:
         times = as_seconds(table[data.time], data.time, data.time_format, epoch=bool(epoch_unit), unit=epoch_unit)
         refuse_rows(~np.isfinite(times), data.time, "orders the rows, but is missing in some")
-    segments = {}
+    named = {training_only_name(k): as_ids(table[name], name, None) for k, name in enumerate(log.training_only)}
     if data.segment is not None:
-        segments["segment"] = as_names(table[data.segment], data.segment, inputs.id_types.get(data.segment))
+        named["segment"] = as_names(table[data.segment], data.segment, inputs.id_types.get(data.segment))
     return table_of(
         {
             **{field_name(field): inputs.strings(table[name], field) for field, name in enumerate(inputs.fields)},
@@ -70,6 +84,6 @@ def canonical_rows(
             "row": row_hashes,
             "group": groups,
             "time": times,
-            **segments,
+            **named,
         }
     )

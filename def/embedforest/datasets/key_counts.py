@@ -20,7 +20,7 @@ from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds, uniform
 from embedforest.features.rows import Inputs
 from embedforest.runtime.stage import Workspace
-from embedforest.tasks.target import Target, WeightedLabels
+from embedforest.tasks.target import Target
 
 MAX_TABLE_CELLS = 1 << 27  # keys x out-of-fold tables x features for each key
 MAX_RATES = 8  # with many classes, counting features keep rates for the commonest
@@ -64,9 +64,9 @@ class Counter:
     strength: float
     cross_edges: np.ndarray
 
-    def terms(self, labelled: WeightedLabels) -> np.ndarray:
-        weights = labelled.weights.astype(np.float64)[:, None]
-        return np.hstack([weights, weights * self.target.outcomes(labelled.labels)])
+    def terms(self, shard: Shard) -> np.ndarray:
+        weights = shard.labelled.weights.astype(np.float64)[:, None]
+        return np.hstack([weights, weights * self.target.outcomes(shard.labelled.labels), weights * shard.effects])
 
     def _keys(self, crosses: np.ndarray, part: Part) -> tuple[Shard, np.ndarray]:
         shard = read_shard(self.inputs, self.folds, part, numbers=bool((crosses >= len(self.inputs.fields)).any()))
@@ -78,18 +78,22 @@ class Counter:
         return most_frequent(found, room)
 
     def add(self, shard: Shard, entries: np.ndarray, sums: np.ndarray, totals: np.ndarray) -> None:
-        terms = self.terms(shard.labelled)
+        terms = self.terms(shard)
         counting.accumulate(entries, shard.folds, terms.take(self.kept_terms, axis=1), sums)
         counting.accumulate(np.zeros((len(terms), 1), np.int32), shard.folds, terms, totals[None])
 
     @property
+    def n_terms(self) -> int:
+        return 1 + self.target.n_outputs + self.inputs.counts_effects
+
+    @property
     def kept_terms(self) -> np.ndarray:
-        return np.append(0, 1 + self.rate_columns)
+        return np.array([0, *(1 + self.rate_columns), *range(1 + self.target.n_outputs, self.n_terms)])
 
     def zeros(self, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
         """Sums (entries, folds, kept terms) and totals (folds, terms)."""
         count = self.folds.count
-        return np.zeros((n_keys + 1, count, len(self.kept_terms))), np.zeros((count, 1 + self.target.n_outputs))
+        return np.zeros((n_keys + 1, count, len(self.kept_terms))), np.zeros((count, self.n_terms))
 
     def exact_sums(self, crosses: np.ndarray, keys: np.ndarray, parts: Sequence[Part]) -> tuple[np.ndarray, ...]:
         """The cells (entry and fold) that these parts touch, their sums, and the totals."""

@@ -71,7 +71,7 @@ class Reader:
             patterns = copies.sample_patterns(table, self.pattern_rate)
             pattern_spills.append(self.shuffle._replace(shards=1).partition(f"patterns-{name}", patterns, 0, 1))
 
-        columns = self.inputs.columns + self.pattern_inputs.columns + self.log.data.columns
+        columns = self.inputs.columns + self.pattern_inputs.columns + self.log.data.columns + self.log.training_only
         for piece in pieces:
             for table in read_piece(piece, columns, max(self.spill_rows // 8, min(self.spill_rows, 8_192))):
                 with naming(piece.url):

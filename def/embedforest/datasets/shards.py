@@ -11,6 +11,7 @@ from embedforest.datasets.parts import (
     Part,
     field_name,
     first_parts,
+    matrix_of,
     packed_rows,
     weighted_labels_of,
 )
@@ -27,6 +28,7 @@ class Shard(NamedTuple):
     value_hashes: np.ndarray  # each field's hash
     units: np.ndarray
     folds: np.ndarray
+    effects: np.ndarray  # float32 (rows, 1): of the training-only columns. Without those it has no column.
 
     def take(self, which: slice | np.ndarray) -> "Shard":
         return Shard(self.rows.take(which), self.labelled.take(which), *(column[which] for column in self[2:]))
@@ -42,6 +44,7 @@ def read_sample(parts: list[Part], rows: int) -> pa.Table:
 
 def read_shard(inputs: Inputs, folds: Folds, part: Part, numbers: bool = True) -> Shard:
     fields = [*map(field_name, range(len(inputs.fields))), *LABEL_COLUMNS, "row", "time"]
+    fields += ["effects"] if inputs.counts_effects else []
     return shard_of(inputs, folds, part.read(None if numbers else fields))
 
 
@@ -49,4 +52,5 @@ def shard_of(inputs: Inputs, folds: Folds, table: pa.Table) -> Shard:
     rows, labelled = packed_rows(table, len(inputs.fields)), weighted_labels_of(table)
     value_hashes = hash_values(rows, len(inputs.text), inputs.n_bags)
     units = folds.units(value_hashes, table["row"].to_numpy(), labelled.groups)
-    return Shard(rows, labelled, value_hashes, units, folds.of(units, table["time"].to_numpy()))
+    effects = matrix_of(table, "effects", np.float32)
+    return Shard(rows, labelled, value_hashes, units, folds.of(units, table["time"].to_numpy()), effects)

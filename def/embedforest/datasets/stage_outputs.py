@@ -1,6 +1,6 @@
 """What each stage leaves for those after it: its manifest's fields, and readers for its files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import numpy as np
@@ -37,6 +37,7 @@ class Prepared(Sharded):
     by_time: bool  # whether the rows have times
     test_digests: dict[str, str]
     totals: list[float]  # over the training rows: the sum of the weights, then of each weighted outcome
+    set_aside: dict[str, dict[str, float]] = field(default_factory=dict)  # each training-only column's values' effects
 
     @property
     def mean_weight(self) -> float:

@@ -8,15 +8,17 @@ hardly penalised. That alone drops weak dimensions that are real. So the priors 
 would begin to be fitted and rises with every sweep, and the sweep that is best on validation rows is kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from embedforest.factors.pairs import COMMONEST, choose_pairs
 from embedforest.factors.updates import MEAN, VARIANCE, WIDTH, add_products, update_biases, update_vectors
 
 BIAS_SWEEPS, MAX_SWEEPS = 4, 60  # vectors start after the first
+SETTLING_SWEEPS = 5  # more, after which the biases have converged
 FLOOR_GROWTH = 1.05
 TRIAL_SWEEPS = 12  # weak interactions take so many to show. If most pairs show one sooner, the rest are dropped.
 PATIENCE, MIN_GAIN = 4, 2e-4  # sweeps; and the share by which the loss must fall to renew them
@@ -103,6 +105,16 @@ class _Pair:
         return first, second
 
 
+def _order_biases(
+    ids: np.ndarray, curvatures: np.ndarray, residuals: np.ndarray, biases: np.ndarray, sign: int
+) -> None:
+    """Make them the nearest that rise, or fall, with the value. Value 0 stands for a missing number, and is free."""
+    before, weights = biases.copy(), np.bincount(ids, curvatures, len(biases)) + 1e-9
+    if len(biases) > 1:
+        biases[1:] = isotonic_regression(biases[1:], weights=weights[1:], increasing=sign > 0).x
+    residuals += (before - biases)[ids]
+
+
 def fit_machine(
     ids: np.ndarray,
     sizes: np.ndarray,
@@ -111,8 +123,14 @@ def fit_machine(
     valid_loss: Callable[[Fitted], float],
     max_pairs: int,
     seed: int,
+    alone: Mapping[int, int],
+    settled: bool = False,
 ) -> Fitted:
-    """`ids` is uint32 (columns, rows), each below its column's size. `valid_loss` is called after each sweep."""
+    """`ids` is uint32 (columns, rows), each below its column's size. `valid_loss` is called after each sweep.
+
+    The columns in `alone` join no pair. Each maps to 1 if its biases must rise, to -1 if they must fall, or else to 0.
+    If `settled`, no early sweep is kept: its loss may be as low while correlated columns still trade their effects.
+    """
     rng, scores = np.random.default_rng(seed), np.full(ids.shape[1], constant, np.float32)
     biases, priors = [np.zeros(size, np.float32) for size in sizes], [0.1] * len(ids)
     pairs: dict[tuple[int, int], _Pair] = {}
@@ -123,12 +141,16 @@ def fit_machine(
         residuals -= (move := np.float32(np.average(residuals, weights=curvatures + np.float32(1e-30))))
         constant += float(move)
         priors = [update_biases(ids[k], curvatures, residuals, biases[k], priors[k]) for k in range(len(ids))]
+        for k in filter(alone.__getitem__, alone):
+            _order_biases(ids[k], curvatures, residuals, biases[k], alone[k])
         if sweep == 0:
-            for (a, b), shown in choose_pairs(ids, sizes, curvatures, residuals, max_pairs).items():
+            for (a, b), shown in choose_pairs(ids, sizes, curvatures, residuals, max_pairs, alone).items():
                 pairs[a, b] = _Pair([ids[a], ids[b]], (sizes[a], sizes[b]), curvatures, shown)
         for pair in pairs.values():
             pair.sweep(curvatures, residuals, sweep, rng)
         scores -= residuals
+        if settled and sweep < SETTLING_SWEEPS:
+            continue
         vectors = {key: found for key, pair in pairs.items() if (found := pair.vectors())[0].size}
         fitted = Fitted(constant, [each.copy() for each in biases], vectors)
         if (loss := valid_loss(fitted)) < best_loss:

@@ -5,6 +5,7 @@ values above those of noise. That costs one pass a pair. Columns of many IDs mee
 anything, so their pairs are always tried.
 """
 
+from collections.abc import Collection
 from itertools import combinations
 
 import numpy as np
@@ -35,15 +36,21 @@ def _evidence(table: np.ndarray) -> float:
 
 
 def choose_pairs(
-    ids: np.ndarray, sizes: np.ndarray, curvatures: np.ndarray, residuals: np.ndarray, limit: int
+    ids: np.ndarray,
+    sizes: np.ndarray,
+    curvatures: np.ndarray,
+    residuals: np.ndarray,
+    limit: int,
+    alone: Collection[int],
 ) -> dict[tuple[int, int], bool]:
     """Up to `limit` pairs, the likeliest first, and whether each showed an interaction. `ids` is (columns, rows)."""
     common = [np.minimum(column[:MAX_ROWS], COMMONEST).astype(np.uint8) for column in ids]
     gradients = curvatures[:MAX_ROWS] * residuals[:MAX_ROWS]
-    pairs = list(combinations(range(len(ids)), 2))
+    paired = [k for k in range(len(ids)) if k not in alone]
+    pairs = list(combinations(paired, 2))
     evidence = {(a, b): _evidence(_table(common[a], common[b], curvatures, gradients)) for a, b in pairs}
     shown = sorted(filter(evidence.__getitem__, pairs), key=evidence.__getitem__, reverse=True)
-    largest = sorted(k for k in np.argsort(-sizes, kind="stable")[:ALWAYS_TRIED].tolist() if sizes[k] > COMMONEST)
+    largest = sorted(k for k in sorted(paired, key=lambda k: -int(sizes[k]))[:ALWAYS_TRIED] if sizes[k] > COMMONEST)
     tried = list(combinations(largest, 2))[: max(limit // 2, 1)]
     chosen = [pair for pair in shown if pair not in tried][: limit - len(tried)] + tried
     return {pair: evidence[pair] > 0 for pair in sorted(chosen, key=evidence.__getitem__, reverse=True)}

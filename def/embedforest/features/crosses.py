@@ -1,6 +1,6 @@
 """Which combinations of columns are worth counting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import combinations, islice, product
 
 import numpy as np
@@ -29,16 +29,18 @@ def select_crosses(
     numbers: np.ndarray,
     binnable: list[int],
     limit: int,
+    uncrossed: Collection[int] = (),
 ) -> list[Cross]:
     """Every field by itself, then up to `limit` more feature crosses, by forward selection on a sample.
 
     `counted` gives out-of-fold counting features as (rows, crosses, 1 + targets). Each step takes the cross that most
     improves a least-squares fit of the targets, given the columns `others` and the crosses already taken. The
-    numbers that `binnable` lists are also tried in bins, beside a field.
+    numbers that `binnable` lists are also tried in bins, beside a field. No cross takes the numbers in `uncrossed`.
     """
     chosen: list[Cross] = [(field,) for field in range(n_fields)]
+    binnable = [number for number in binnable if number not in uncrossed]
     codes, binnable = CrossCodes(n_fields, numbers.shape[1]), binnable[:MAX_SINGLES] if n_fields else []
-    singles = chosen + [(codes.of_number(number),) for number in _repeating_columns(numbers)]
+    singles = chosen + [(codes.of_number(number),) for number in _repeating_columns(numbers) if number not in uncrossed]
     if not limit or (singles == chosen[:1] and not binnable) or not weights.any():
         return chosen
     root = np.sqrt(weights / weights.mean()).astype(np.float32)[:, None]

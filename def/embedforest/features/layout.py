@@ -34,7 +34,7 @@ class Layout:
     with_overlap: bool
     deviations: Sequence[Sequence[int]]  # each a category, a number, and the number that divides it or -1
     crosses: Sequence[Sequence[int]]  # see `cross_codes.py`
-    features_a_cross: int  # a count, then rates
+    features_a_cross: int  # a count, then rates, then the usual effect if the inputs count it
     n_linear: int
     derived: Plan
 
@@ -61,12 +61,16 @@ class Layout:
             function = "ratio_deviation" if len(raw_columns) == 2 else "deviation"
             yield TabularColumn("deviation", function, [*raw_columns, inputs.n_bags + category])
 
+    @property
+    def _counting_functions(self) -> list[str]:
+        if self.n_outputs == 1:
+            return ["count", "rate", "usual_effect"][: self.features_a_cross]
+        return ["count", *(f"rate_{k}" for k in range(1, self.features_a_cross))][: self.features_a_cross]
+
     def from_labels(self) -> Iterator[TabularColumn]:
         for cross in self.crosses:
             raw_columns, fading = self.cross_codes.raw_columns(cross), fading_of(cross).name
-            for k in range(self.features_a_cross):
-                rate = "rate" if self.features_a_cross == 2 else f"rate_{k}"
-                function = rate if k else "count"
+            for k, function in enumerate(self._counting_functions):
                 yield TabularColumn("counting", f"{fading}_{function}" if fading else function, raw_columns, k, cross)
         yield from _derived(self.derived.by_fold)
         if self.n_outputs == 1:  # with a value for each class, scores would slow the trees down

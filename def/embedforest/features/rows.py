@@ -91,6 +91,15 @@ class Inputs(ReadingRules):
     def number_names(self) -> list[str]:
         return [f"{part}({name})" if part else name for part, name in self.number_sources]
 
+    def numbers_of(self, *parts: str) -> list[int]:
+        """Which of a row's numbers are one of these parts of a column."""
+        return [number for number, (part, _) in enumerate(self.number_sources) if part in parts]
+
+    @property
+    def monotone_numbers(self) -> dict[int, int]:
+        """`monotone` by number. Numbers are the first tabular columns, so it is by stack column too."""
+        return {self.number_sources.index(("", name)): sign for name, sign in self.monotone.items()}
+
     @property
     def n_bags(self) -> int:
         """How many fields, from the first, hold a bag of tokens instead of one ID."""

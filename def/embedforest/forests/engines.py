@@ -6,6 +6,7 @@ from embedforest import spec
 from embedforest.errors import InputError
 from embedforest.forests.trainer import Fitted, ForestJob, Trainer
 from embedforest.runtime.worker_group import WorkerGroup
+from embedforest.trees.monotone import made_monotone
 
 TABULAR, EMBEDDED = "plain", "stack"  # the two sets of trees, as reports name them
 
@@ -15,7 +16,8 @@ def trainer_of(engine: str) -> Trainer:
 
 
 def fit_forest(job: ForestJob, worker_group: WorkerGroup) -> Fitted:
-    return trainer_of(job.engine).fit(job, worker_group)
+    fitted = trainer_of(job.engine).fit(job, worker_group)
+    return fitted._replace(forest=made_monotone(fitted.forest, job.monotone))
 
 
 def check_settings(settings: spec.Forest) -> None:

@@ -118,6 +118,7 @@ class _Booster:
             **({} if "force_row_wise" in job.params else {"force_col_wise": True}),
             **_by_main_name(job.params),
             **BINNING,
+            **job.monotone_constraints(),
             "objective": job.target.objectives["lightgbm"],
             "num_class": self.n_outputs,
             "metric": "None",

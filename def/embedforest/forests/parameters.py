@@ -30,8 +30,7 @@ def refuse_harmful(engine: str, params: Mapping[str, Any], managed: Collection[s
         if name in _MONOTONE:
             raise InputError(
                 f"{sets}, which can't make the model monotone: the trees read derived columns, and their score is "
-                "added to others. Remove it. A setting by column name, features.monotone, is planned but not in "
-                "this version."
+                "added to others. Remove it, and name the columns under features.monotone."
             )
         if name in _NUMBERING_COLUMNS:
             raise InputError(

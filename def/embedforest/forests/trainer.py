@@ -1,8 +1,8 @@
 """What a forest engine must do, and what it is given. `spec.ENGINES` registers each engine's `Trainer`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,9 +43,15 @@ class ForestJob:
     seed: int
     has_fields: bool = True  # whether any column comes from texts or IDs
     one_hots: Sequence[np.ndarray] = ()  # groups of columns of which at most one is 1 in a row, and the rest 0
+    monotone: Mapping[int, int] = field(default_factory=dict)  # see `made_monotone`, which has the last word
     external: bool = False  # keep the binned rows on the worker's disk; for an engine that `streams`
     level_free: bool = False  # the log is split by time: see `levels.py`
     checkpoint: str = ""
+
+    def monotone_constraints(self) -> dict[str, tuple[int, ...]]:
+        """The parameter by which both boosting libraries take `monotone`, if any column is."""
+        signs = tuple(self.monotone.get(column, 0) for column in range(len(self.bin_counts)))
+        return {"monotone_constraints": signs} if self.monotone else {}
 
 
 class Footprint(NamedTuple):

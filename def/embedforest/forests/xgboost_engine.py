@@ -87,6 +87,7 @@ class _Booster:
             "verbosity": 0,
             **by_main_name("xgboost", job.params, ALIASES),
             **({"num_class": self.n_outputs} if self.n_outputs > 1 else {}),
+            **job.monotone_constraints(),
             "objective": job.target.objectives["xgboost"],
             "base_score": 0.5,
             "tree_method": "hist",

@@ -65,6 +65,7 @@ def _check_featuriser(model: Model) -> None:
     require(np.isin(one_hots[:, 0], range(len(inputs.category))).all(), "one_hots")
     _check_deviations(featuriser)
     check_array(featuriser, "unbinned_numbers", "i8", None, within=range(n_numbers))
+    require(n_outputs > 1 or check_array(featuriser, "counts", "f4", None, None, None).shape[2] <= 3, "counts")
     check_array(featuriser, "counts", "f4", n_entries, 1, None)
     check_array(featuriser, "term_kinds", "?", len(START_PRIOR_STDS))
     require(len(check_array(featuriser, "linear_weights", "f4", None, 1, n_outputs)).bit_count() == 1, "linear_weights")

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedforest import storage
+from embedforest.datasets.canonical import as_logged
 from embedforest.datasets.featurised import featurised_table
 from embedforest.datasets.parts import Part, packed_rows, parts_of, weighted_labels_of
 from embedforest.datasets.shuffle import shard_rows_of
@@ -61,9 +62,14 @@ class _Defender(NamedTuple):
 
 
 def score_prepared(model: Model, job: tuple[Part, np.ndarray]) -> tuple[np.ndarray, WeightedLabels]:
+    """The labels lack the training-only effects, which would favour a model that had learned them.
+
+    NDCG needs whole grades, so a ranking's labels are as logged.
+    """
     table = job[0].read().filter(job[1])
+    labelled = weighted_labels_of(as_logged(table) if model.target.by_group else table)
     rows = packed_rows(table, len(model.featuriser.inputs.fields))
-    return raw_scores([model], featurised_table(model.featuriser, table, rows))[0], weighted_labels_of(table)
+    return raw_scores([model], featurised_table(model.featuriser, table, rows))[0], labelled
 
 
 @dataclass(frozen=True)

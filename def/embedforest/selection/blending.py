@@ -80,7 +80,7 @@ def fit_blend(judge: Judge, scores: list[np.ndarray], mixes: np.ndarray) -> Blen
     def fit(without_fold: int) -> tuple[np.ndarray, np.ndarray]:
         mix = mixes[(resampled @ (np.arange(losses.shape[1]) % FOLDS != without_fold)).argmin(axis=0)].mean(axis=0)
         mix[:-1][mix[:-1] < MIN_WEIGHT] = 0
-        mix[-1] = 1 - mix[:-1].sum()
+        mix[-1] = round(1 - mix[:-1].sum(), 12)  # -1e-16 would turn a monotone score round
         rows = folds != without_fold
         return mix, _calibration(judge.target, np.tensordot(mix, stacked[:, rows], 1), judge.labelled.take(rows))
 

@@ -63,7 +63,8 @@ def _blends(pipeline: Pipeline, candidates: Candidates, simple: Models, two_step
     """`whole` has the untruncated two-step and three-step models, one of which is the segments' global model."""
     blends = {}
     if pipeline.blends.enabled:
-        blends[LEAF_LINEAR] = candidates.leaf_linear(two_step[_best(two_step)])
+        if not pipeline.features.monotone:  # the layer moves each leaf by itself
+            blends[LEAF_LINEAR] = candidates.leaf_linear(two_step[_best(two_step)])
         blends[BLEND] = candidates.blend(two_step | simple)
     if (segments := candidates.trained.segments) and pipeline.data.segment:
         blends[SEGMENT_MIX] = candidates.segment_mix(whole[segments.global_model], pipeline.data.segment)

@@ -18,7 +18,7 @@ def _past_rows(candidates: Candidates) -> pa.Table:
     featurised, featuriser = candidates.trained.featurised, candidates.parts.featuriser
     parts = parts_of(featurised, "held_out") or parts_of(featurised, "fit")
     rows = pa.concat_tables(part.read() for part in first_parts(parts, MAX_VALUES))
-    if not (days := [k for k, (part, _) in enumerate(featuriser.inputs.number_sources) if part == "day"]):
+    if not (days := featuriser.inputs.numbers_of("day")):
         return rows
     bin_indices, newest = (
         matrix_of(rows, "bin_indices", np.uint8).copy(),

@@ -110,7 +110,7 @@ def guessed_size_estimate(
         with_overlap=settings.overlap,
         deviations=[(0, 0, -1)] * deviations.MAX_CHOSEN if may_deviate else [],
         crosses=[(0,)] * (_most_crosses(pipeline, inputs) if most else len(inputs.fields)),
-        features_a_cross=1 + min(n_outputs, MAX_RATES) if settings.counting else 0,
+        features_a_cross=1 + min(n_outputs, MAX_RATES) + inputs.counts_effects if settings.counting else 0,
         n_linear=n_outputs if settings.linear_score and (inputs.fields or derived.scores) else 0,
         derived=derived,
     )

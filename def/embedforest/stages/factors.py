@@ -20,11 +20,23 @@ from embedforest.factors.machine import Fitted, fit_machine
 from embedforest.factors.quadratic import QuadraticLoss
 from embedforest.features.quantising import MISSING
 from embedforest.features.rows import Inputs
-from embedforest.model.terms.factors import CATEGORY, FIRST_BIAS, NUMBER, SIZE, FactorTerm, column_values
+from embedforest.model.terms.factors import (
+    CATEGORY,
+    FIRST,
+    FIRST_BIAS,
+    NUMBER,
+    SECOND,
+    SIZE,
+    WIDTH,
+    FactorTerm,
+    column_values,
+)
+from embedforest.runtime.progress import Progress
 from embedforest.runtime.run import Run
 from embedforest.runtime.stage import RowCount, Stage, Workspace
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.tasks.levels import StoppingLoss
+from embedforest.tasks.target import WeightedLabels
 
 MAX_CATEGORIES, MAX_NUMBERS = 40, 24
 MAX_ROWS, MAX_VALUES = 20_000_000, 1 << 28  # rows, and rows x columns, which take 4 bytes each
@@ -35,25 +47,44 @@ VALID_ROWS = 200_000
 def _columns(inputs: Inputs, vocabulary_sizes: list[int]) -> np.ndarray:
     """As `FactorTerm.columns_read`, with no limit on sizes yet. A day is left out, since later rows have other days."""
     categories = sorted(np.argsort(-np.array(vocabulary_sizes), kind="stable")[:MAX_CATEGORIES])
-    numbers = [k for k, (part, _) in enumerate(inputs.number_sources) if part != "day"][:MAX_NUMBERS]
+    numbers = np.setdiff1d(np.arange(len(inputs.number_sources)), inputs.numbers_of("day"))[:MAX_NUMBERS]
     sources = [*((k, -1) for k in categories), *((-1, k) for k in numbers)]
     return np.array([(*source, np.iinfo(np.int32).max, 0) for source in sources], np.int64)
 
 
 def _groups(columns: np.ndarray, bin_indices: np.ndarray) -> np.ndarray:
-    """Each number's bins in groups of about equally many rows, from 1. Group 0 is for a missing value."""
+    """Each number's bins in groups of about equally many rows, from 1. Group 0 is for a missing value.
+
+    A bin without rows joins the nearest below it that has some, or else the first that has.
+    """
     groups = np.zeros((len(columns), MISSING + 1), np.uint8)
     for own, number in zip(groups, columns[:, NUMBER], strict=True):
-        if number >= 0:
-            counts = np.bincount(bin_indices[:, number], minlength=MISSING + 1)[:MISSING]
+        if number >= 0 and (counts := np.bincount(bin_indices[:, number], minlength=MISSING + 1)[:MISSING]).any():
             middles = (np.cumsum(counts) - counts / 2) / (counts.sum() + 1)
-            own[:MISSING] = 1 + (middles * NUMBER_GROUPS).astype(int)
+            found = 1 + (middles * NUMBER_GROUPS).astype(int)
+            own[:MISSING] = np.maximum.accumulate(np.where(counts, found, found[counts > 0][0]))
     return groups
 
 
 def _encoded(part: Part, n_numbers: int) -> tuple[np.ndarray, np.ndarray]:
     table = part.read(["ids", "bin_indices"] if n_numbers else ["ids"])
     return matrix_of(table, "ids", np.int32), matrix_of(table, "bin_indices", np.uint8)[:, :n_numbers].copy()
+
+
+def _read_values(columns: np.ndarray, parts: list[Part], n_numbers: int) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers' groups, chosen on the first part, and every row's values as (columns, rows)."""
+    values, at = np.empty((len(columns), total_rows(parts)), np.uint32), 0
+    for part in parts:
+        ids, bin_indices = _encoded(part, n_numbers)
+        if not at:
+            groups = _groups(columns, bin_indices)
+        values[:, at : at + part.rows] = column_values(columns, groups, ids, bin_indices).T
+        at += part.rows
+    return groups, values
+
+
+def _labels(parts: list[Part]) -> WeightedLabels:
+    return weighted_labels_of(*(part.read(LABEL_COLUMNS) for part in parts))
 
 
 @dataclass(frozen=True)
@@ -64,48 +95,42 @@ class FitFactors(Stage[Factors]):
     features: FittedFeatures
     featurised: Featurised
 
-    def work(self, workspace: Workspace) -> Factors:
+    def _fit(self, parts: list[Part], progress: Progress) -> tuple[FactorTerm, list[float]]:
         inputs, target, n_numbers = self.prepared.inputs, self.prepared.target, len(self.prepared.inputs.number_names)
-        columns, everything = (
-            _columns(inputs, self.features.vocabulary_sizes),
-            parts_of(self.featurised, "fit", "held_out"),
-        )
-        parts = first_parts(everything, min(MAX_ROWS, MAX_VALUES // len(columns)))
-        groups, values, at = (
-            _groups(columns, _encoded(parts[0], n_numbers)[1]),
-            np.empty((len(columns), total_rows(parts)), np.uint32),
-            0,
-        )
-        for part in parts:
-            values[:, at : at + part.rows] = column_values(columns, groups, *_encoded(part, n_numbers)).T
-            at += part.rows
+        columns, valid_parts = self._columns, first_parts(stopping_parts(self.featurised), VALID_ROWS)
+        groups, values = _read_values(columns, parts, n_numbers)
         columns[:, SIZE] = values.max(axis=1) + 1
         columns[:, FIRST_BIAS] = np.cumsum(columns[:, SIZE]) - columns[:, SIZE]
-        valid_parts = first_parts(stopping_parts(self.featurised), VALID_ROWS)
-        valid = [
-            np.concatenate(each) for each in zip(*(_encoded(part, n_numbers) for part in valid_parts), strict=True)
-        ]
-        labelled, valid_labelled = (
-            weighted_labels_of(*(part.read(LABEL_COLUMNS) for part in own)) for own in (parts, valid_parts)
-        )
-        stopping, curve = StoppingLoss(target, valid_labelled, WorkerGroup().sum, self.prepared.by_time), list[float]()
+        valid = list(map(np.concatenate, zip(*(_encoded(part, n_numbers) for part in valid_parts), strict=True)))
+        stopping = StoppingLoss(target, _labels(valid_parts), WorkerGroup().sum, self.prepared.by_time)
+        curve, rows = list[float](), total_rows(parts)
 
         def valid_loss(fitted: Fitted) -> float:
             curve.append(stopping(FactorTerm.of(columns, groups, *fitted).score_encoded(*valid)))
-            workspace.progress(FACTORS, len(curve) * at, (len(curve) + 1) * at)
+            progress(FACTORS, len(curve) * rows, (len(curve) + 1) * rows)
             return curve[-1]
 
-        base = target.base_score(np.array(self.prepared.totals)).item()
-        fitted = fit_machine(
-            values, columns[:, SIZE], QuadraticLoss(target, labelled), base, valid_loss, self.settings.pairs, self.seed
-        )
-        settings, arrays = FactorTerm.of(columns, groups, *fitted).to_saved()
+        base, loss = target.base_score(np.array(self.prepared.totals)).item(), QuadraticLoss(target, _labels(parts))
+        signs = inputs.monotone_numbers
+        monotone = {k: signs[number] for k, number in enumerate(columns[:, NUMBER].tolist()) if number in signs}
+        fitted = fit_machine(values, columns[:, SIZE], loss, base, valid_loss, self.settings.pairs, self.seed, monotone)
+        return FactorTerm.of(columns, groups, *fitted), curve
+
+    @property
+    def _columns(self) -> np.ndarray:
+        return _columns(self.prepared.inputs, self.features.vocabulary_sizes)
+
+    def work(self, workspace: Workspace) -> Factors:
+        inputs, everything = self.prepared.inputs, parts_of(self.featurised, "fit", "held_out")
+        parts = first_parts(everything, min(MAX_ROWS, MAX_VALUES // len(self._columns)))
+        term, curve = self._fit(parts, workspace.progress)
+        settings, arrays = term.to_saved()
         storage.write_arrays(f"{workspace.folder}/term.npz", arrays)
-        names = [inputs.category[c] if c >= 0 else inputs.number_names[n] for c, n in columns[:, [CATEGORY, NUMBER]]]
-        pairs = [(names[a], names[b], sides[0].shape[1]) for (a, b), sides in fitted.vectors.items()]
-        return Factors(
-            rows_used={"train": RowCount(at, total_rows(everything))}, settings=settings, pairs=pairs, curve=curve
-        )
+        sources = term.columns_read[:, [CATEGORY, NUMBER]]
+        names = [inputs.category[c] if c >= 0 else inputs.number_names[n] for c, n in sources]
+        pairs = [(names[a], names[b], width) for a, b, width in term.pairs[:, [FIRST, SECOND, WIDTH]].tolist()]
+        used = RowCount(total_rows(parts), total_rows(everything))
+        return Factors(rows_used={"train": used}, settings=settings, pairs=pairs, curve=curve)
 
 
 def fit_factors(run: Run, prepared: Prepared, features: FittedFeatures, featurised: Featurised) -> Factors | None:

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from embedforest.datasets.canonical import as_logged
 from embedforest.datasets.featurised import featurised_table
 from embedforest.datasets.parts import (
     Part,
@@ -51,7 +52,7 @@ class Featurise(Stage[Featurised]):
 
     def _write(self, folder: str, bar: float, job: tuple[str, int, Part]) -> dict[str, int]:
         split, number, part = job
-        featuriser, table = self.features.featuriser(), part.read()
+        featuriser, table = self.features.featuriser(), as_logged(part.read())
         shard = shard_of(featuriser.inputs, self.features.folds, table)
         units = shard.labelled.groups if self.by_group else shard.units
         if self.lasting_roles and split == "train":

@@ -90,10 +90,6 @@ def _label_free_values(featuriser: Featuriser, sample: Shard) -> np.ndarray:
     return np.concatenate([featuriser.parts(block.rows).values for block in sample.blocks()])
 
 
-def _numbers_of(inputs: Inputs, *parts: str) -> list[int]:
-    return [number for number, (part, _) in enumerate(inputs.number_sources) if part in parts]
-
-
 def _choose_crosses(settings: spec.Features, counter: Counter, featuriser: Featuriser, sample: Shard) -> np.ndarray:
     if not settings.counting or not settings.combinations:
         return featuriser.crosses
@@ -107,8 +103,9 @@ def _choose_crosses(settings: spec.Features, counter: Counter, featuriser: Featu
         sample.labelled.weights,
         n_fields=len(featuriser.inputs.fields),
         numbers=sample.rows.numbers,
-        binnable=_numbers_of(featuriser.inputs, "", "hour"),
+        binnable=featuriser.inputs.numbers_of("", "hour"),
         limit=settings.combinations,
+        uncrossed=featuriser.inputs.monotone_numbers,
     )
     if counter.folds.edges:
         crosses += faded_copies(crosses, len(featuriser.inputs.fields))
@@ -133,6 +130,7 @@ def _choose_deviations(
     blocks = _ranked_blocks(counter, featuriser, parts, DEVIATION_SEARCH_ROWS)
     columns = [(ranks, block.rows.numbers, block.labelled.labels, block.labelled.weights) for ranks, block in blocks]
     ranks, numbers, labels, weights = map(np.concatenate, zip(*columns, strict=True))
+    numbers[:, list(inputs.monotone_numbers)] = np.nan  # so that none is chosen
     targets = counter.target.outcomes(labels)[:, counter.rate_columns[0]]
     return deviations.choose_deviations(ranks, numbers, len(inputs.numeric), targets, weights)
 
@@ -147,7 +145,7 @@ def _with_deviations(
 
 def _base_scores(target: Target, folds: Folds, totals: np.ndarray) -> np.ndarray:
     """Each out-of-fold table's. One that reads no rows takes all rows' score, rounded so as to hide their labels."""
-    seen = folds.visible() @ totals
+    seen = folds.visible() @ totals[:, : 1 + target.n_outputs]
     base = target.base_score(seen).astype(np.float32)
     base[seen[:, 0] == 0] = base[-1].round(1)
     return base
@@ -168,7 +166,7 @@ def _fit_linear(training: TrainingRows, featuriser: Featuriser, base: np.ndarray
 def _sample_base_scores(counter: Counter, sample: Shard) -> np.ndarray:
     """`_base_scores` before all rows have been counted."""
     totals = counter.zeros(0)[1]
-    np.add.at(totals, sample.folds, counter.terms(sample.labelled))
+    np.add.at(totals, sample.folds, counter.terms(sample))
     return _base_scores(counter.target, counter.folds, totals)
 
 
@@ -206,11 +204,12 @@ class FitFeatures(Stage[FittedFeatures]):
         base = _base_scores(target, folds, totals)
         if not featuriser.term_kinds.any():
             base[:] = base[-1]
+        # A row's day is new to the earlier rows that it learns from, while served rows fall in the last day's bin.
+        days = inputs.numbers_of("day") if self.data.time else []
         featuriser = replace(
             featuriser,
             label_free_edges=quantile_edges(_label_free_values(featuriser, sample)),
-            # A row's day is new to the earlier rows that it learns from, while served rows fall in the last day's bin.
-            unbinned_numbers=np.array(_numbers_of(inputs, "day") if self.data.time else [], np.int64),
+            unbinned_numbers=np.array([*days, *inputs.monotone_numbers], np.int64),
             linear_weights=np.zeros((1, *base.shape), np.float32),
             linear_base=base,
         )

@@ -112,6 +112,7 @@ class GrowForests(Stage[Forests]):
             seed=self.seed,
             has_fields=bool(self.prepared.inputs.fields),
             one_hots=[group - first for group in self.features.schema().one_hot_groups],
+            monotone=self.prepared.inputs.monotone_numbers,
             external=name in self.streamed,
             level_free=self.prepared.by_time,
             checkpoint=scratch(folder, f"{name}.npz"),

@@ -37,6 +37,12 @@ def layout_of(settings: spec.Network, features: FittedFeatures, featurised: Feat
     return plan_embedding(settings, features.schema().layout, features.vocabulary_sizes, sample)
 
 
+def without_columns(layout: Embedding, columns: list[int]) -> Embedding:
+    """With the dense inputs of these tabular columns always 0, since what a network makes of them isn't monotone."""
+    hidden = np.isin(layout.dense_columns, columns)[:, None]
+    return layout._replace(dense_values=np.where(hidden, np.float32(0), layout.dense_values))
+
+
 @dataclass(frozen=True)
 class TrainNetworks(Stage[Networks]):
     settings: spec.Network
@@ -58,14 +64,14 @@ class TrainNetworks(Stage[Networks]):
 
         featuriser, layout = self.features.schema(), layout_of(self.settings, self.features, self.featurised)
         stopping = rank_shard(stopping_parts(self.featurised), worker_group.rank, worker_group.size)
-        valid = example_readers(featuriser, stopping)
+        valid, monotone = example_readers(featuriser, stopping), list(featuriser.inputs.monotone_numbers)
 
         def fit(name: str, parts: list[Part]) -> list[float]:
             job = NetworkJob(
                 name=name,
                 settings=self.settings,
                 target=self.prepared.target,
-                layout=layout,
+                layout=without_columns(layout, monotone) if name == EMBEDDINGS else layout,
                 featuriser=featuriser,
                 stop_on_head=name == EMBEDDINGS,
                 train=example_readers(featuriser, own_parts(parts, worker_group, "The network")),
@@ -99,6 +105,6 @@ def train_network(
     run: Run, prepared: Prepared, features: FittedFeatures, featurised: Featurised, start: Networks | None = None
 ) -> Networks:
     settings, frozen = run.pipeline.network, start is not None and run.pipeline.retrain.network == "keep"
-    with_baseline = run.pipeline.forest.rows == "held_out" or settings.head
+    with_baseline = run.pipeline.forest.rows == "held_out" or settings.head or bool(prepared.inputs.monotone)
     stage = TrainNetworks(settings, run.pipeline.seed, with_baseline, prepared, features, featurised, start, frozen)
     return stage.run(run, "network")

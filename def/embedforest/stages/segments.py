@@ -126,6 +126,7 @@ class BoostSegments(Stage[Segments]):
             "patience": PATIENCE,
             "seed": self.seed,
             "has_fields": bool(model.featuriser.inputs.fields),
+            "monotone": model.featuriser.inputs.monotone_numbers,
         }
         boost = partial(_boost, settings, model.target, list(filter(None, urls)), folder)
         files = workspace.map("boost segments", boost, range(len(sizes)), list(sizes.values()))

@@ -66,6 +66,19 @@ class Binary(Classification):
         """Enough for about one row of the rarer class. It is rounded, so that a single label doesn't move it."""
         return 2.0 ** -round(np.log2(min(mean_outcome, 1 - mean_outcome)))
 
+    def without_effect(self, labelled: WeightedLabels, effects: np.ndarray, base: float) -> WeightedLabels:
+        """Weighing positives against negatives by exp(-effect) moves the odds by just that.
+
+        Of all such weights, these lose no information about a row with the usual rate.
+        """
+        usual, shown = (
+            self.predictions(np.array([[base]])),
+            self.predictions(base + effects[:, None].astype(np.float64)),
+        )
+        positives, negatives = labelled.labels * (1 - shown) / (1 - usual), (1 - labelled.labels) * shown / usual
+        labels, weights = positives / (positives + negatives), labelled.weights * (positives + negatives)
+        return WeightedLabels(labels.astype(np.float32), weights.astype(np.float32), labelled.groups)
+
     def predictions(self, raw: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(np.minimum(-raw[:, 0], 700 if raw.itemsize == 8 else 80)))
 

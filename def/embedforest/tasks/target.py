@@ -87,6 +87,10 @@ class Target(ABC):
         """How many rows the overall rate counts as, in a counting feature."""
         return 2.0
 
+    def without_effect(self, labelled: WeightedLabels, effects: np.ndarray, base: float) -> WeightedLabels:
+        """Rows whose best raw score is lower by `effects`, for a task with one output. `base` is the usual score."""
+        return labelled._replace(labels=(labelled.labels - effects).astype(np.float32))
+
     # Link
 
     @property

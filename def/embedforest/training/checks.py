@@ -21,7 +21,7 @@ def files_of(pipeline: Pipeline, source: str, keep: Callable[[list[str]], list[s
     """`find_files`, told which columns the pipeline expects."""
     data = pipeline.data
     headers = [data.header] if data.header else []
-    return find_files(source, keep, expected=data.columns + pipeline.features.columns, headers=headers)
+    return find_files(source, keep, expected=pipeline.columns, headers=headers)
 
 
 def check_pipeline(pipeline: Pipeline, files: Files | None = None) -> tuple[Pipeline, Files, Inputs]:
@@ -32,19 +32,21 @@ def check_pipeline(pipeline: Pipeline, files: Files | None = None) -> tuple[Pipe
     for split in ("valid", "test"):
         if shared := {file.url for file in files["train"]} & {file.url for file in files.get(split, ())}:
             raise InputError(f"{min(shared)} is in both data.train and data.{split}. Held-out rows must not train.")
-    check_columns(every_file, data.columns + pipeline.features.columns)
+    check_columns(every_file, pipeline.columns)
     if not any(file.rows for file in files["train"]):
         raise InputError(f"{data.train} has no rows.")
     if not pipeline.features.columns:
         sample = spread_sample(files["train"])
-        names = {found: name for name, found in match_columns(sample.column_names, data.columns, data.train).items()}
+        names = {
+            found: name for name, found in match_columns(sample.column_names, pipeline.columns, data.train).items()
+        }
+        sample = sample.rename_columns(names).drop_columns(sorted({*pipeline.features.training_only} - {*data.columns}))
         partitions, splits_itself = partition_values(files["train"][0].url), len(data.sources) == 1 and not given
-        sample = sample.rename_columns(names)
         choices, roles = type_columns(sample, data, partitions, splits_itself)
         settings, kinds = pipeline.model_dump(), announce_kinds(sample, choices, pipeline.features.sequence)
         changes = {"data": settings["data"] | roles, "features": settings["features"] | kinds}
         pipeline = load_pipeline(settings | changes)
-        check_columns(every_file, pipeline.data.columns + pipeline.features.columns)
+        check_columns(every_file, pipeline.columns)
     check_settings(pipeline.forest)
     if pipeline.network.gpu and pipeline.network.workers == 1 and "RAY_ADDRESS" not in os.environ:
         import torch

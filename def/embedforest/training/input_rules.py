@@ -54,6 +54,10 @@ def choose_inputs(pipeline: Pipeline, training: Sequence[SourceFile], every_file
         if sequences := pipeline.features.sequence:
             rules = with_sequences(rules, sequences, {name: sampled[name].column for name in sequences})
         rules["id_types"] |= {name: found for name in roles if (found := id_type(sampled[name]))}
+    monotone = pipeline.features.monotone
+    rules["monotone"] = {name: 1 if direction == "increasing" else -1 for name, direction in monotone.items()}
+    rules["precise"] = [name for name in rules["precise"] if name not in monotone]  # a remainder is a sawtooth
+    rules["counts_effects"] = bool(pipeline.features.training_only)
     if cased := [name for name in pipeline.features.category if name not in rules["caseless"]]:
         say(f"IDs that differ only in letter case are kept apart in {', '.join(cased)}.")
     header = data.header or next((file.text.schema.names for file in training if file.text and file.headerless), [])

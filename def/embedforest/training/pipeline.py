@@ -37,6 +37,7 @@ from embedforest.stages.network import train_network
 from embedforest.stages.prepare import prepare
 from embedforest.stages.refine import refine_forests
 from embedforest.stages.segments import train_segments
+from embedforest.stages.set_aside import set_aside
 from embedforest.tables.sources import first_rows
 from embedforest.tracking.results import log_training
 from embedforest.tracking.tracker import tracked
@@ -121,6 +122,7 @@ def _report(run: Run, trained: Trained, results: dict[str, Any]) -> dict[str, An
             **asdict(prepared.inputs),
             "counted": trained.features.counted,
             "factorised": trained.factors.pairs if trained.factors else [],
+            "training_only": prepared.set_aside,
         },
         "seconds": dict(run.seconds),
         "peak_bytes": dict(run.peak_bytes),
@@ -131,7 +133,7 @@ def _report(run: Run, trained: Trained, results: dict[str, Any]) -> dict[str, An
 def begin(run: Run, inputs: Inputs, files: Files) -> Prepared:
     """The prepared rows."""
     require_room(run, guessed_size_estimate(run.pipeline, inputs, files, most=False))
-    prepared = prepare(run, inputs, files)
+    prepared = set_aside(run, prepare(run, inputs, files))
     say("Rows: " + ", ".join(f"{count:,} {split}" for split, count in prepared.rows.items()))
     if unlabelled := prepared.rows_without_label:
         say(f"Left out {unlabelled:,} rows whose label is missing or not yet final.")

@@ -35,6 +35,10 @@ class ReadingRules:
     epoch_units: dict[str, str] = dataclasses.field(default_factory=dict)  # by column: see `epoch_seconds`
     precise: list[str] = dataclasses.field(default_factory=list)  # numeric columns that also give their `remainder`
     sorts_lists: bool = True  # models of format 1 learned from lists in the order given
+    monotone: dict[str, int] = dataclasses.field(
+        default_factory=dict
+    )  # by column: 1 if the score rises, -1 if it falls
+    counts_effects: bool = False  # each key's counting features end with its usual effect: see `stages/set_aside.py`
     # For every other kind, by its name: its columns, each with the rule that `Kind.rule` chose.
     added: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
