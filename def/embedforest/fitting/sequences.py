@@ -26,7 +26,10 @@ MAX_ROWS, MAX_LISTED = 4_000_000, 1 << 25  # rows, and items in all their lists
 MAX_FACTORISED = 1 << 21  # items in the lists that one table's first embeddings come from
 MAX_CELLS = 1 << 26  # in all tables' embeddings
 RARITY = 0.2  # each item counts as if it had this share of the mean count more, so that rare ones lead no axis
-TRIED = (Settings(0.03, 0.01), Settings(0.1, 0.03))
+TRIED = (
+    Settings(0.03, 0.003, 2.0, 1.0, (0.5, 0.5), True),  # to adjust what the lists show
+    Settings(0.2, 0.005, 0.3, 0.01, (1.0, 0.0), False),  # to learn from the labels, if the lists show nothing
+)
 MAX_EPOCHS, PATIENCE = 12, 2
 MIN_GAIN = 2e-4  # the share of the loss that an epoch must save to count
 

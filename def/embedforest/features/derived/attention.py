@@ -14,14 +14,17 @@ from embedforest.features.vectors import dot
 from embedforest.jit import inner_loop, kernel
 
 RATE, SMALL_RATE = np.float32(0.1), np.float32(0.05)  # of the weights other than embeddings
-START_LENGTH, START_NOISE, START_SQUARE = 1.0, 0.02, 0.01  # of an embedding, and of its sum of squared gradients
+START_NOISE, START_FADING = 0.02, 0.85  # in an embedding, and from one age group to the next
+FROZEN = 1e12  # a sum of squared gradients that leaves a weight as it is
 
 
 class Settings(NamedTuple):
-    """For the embeddings."""
-
-    rate: float
+    rate: float  # this and the next three are for the embeddings
     penalty: float  # at each touch
+    start_length: float
+    start_square: float  # of the sum of squared gradients
+    gains: tuple[float, float]
+    learns_gains: bool  # gains that grow undo the penalty, which embeddings that start from noise can't do without
 
 
 class Weights(NamedTuple):
@@ -36,24 +39,28 @@ class Attention:
     """It starts from `neighbours`, the embeddings that come from the lists alone."""
 
     def __init__(self, neighbours: np.ndarray, base: np.ndarray, link: int, settings: Settings) -> None:
-        self._rng, self._link, self._settings = np.random.default_rng(0), link, np.array(settings, "f4")
-        trained = START_LENGTH * neighbours + self._rng.normal(0, START_NOISE, neighbours.shape)
-        gains = np.full((len(base), N_POOLS), 0.5) * (self._rng.choice([-1, 1], (len(base), 1)) if len(base) > 1 else 1)
+        self._rng, self._link, self._settings = np.random.default_rng(0), link, settings
+        trained = settings.start_length * neighbours + self._rng.normal(0, START_NOISE, neighbours.shape)
+        signs = self._rng.choice([-1, 1], len(base)) if len(base) > 1 else [1]
         weights = (
             np.stack([neighbours, trained], axis=1),
-            np.ones((N_POOLS, N_AGE_GROUPS)),
-            gains,
+            np.tile(START_FADING ** np.arange(N_AGE_GROUPS), (N_POOLS, 1)),
+            np.outer(signs, settings.gains),
             np.zeros((len(neighbours), len(base))),
             np.vstack([np.zeros((N_AGE_GROUPS, len(base))), base]),
         )
         self.weights = Weights(*(np.ascontiguousarray(each, np.float32) for each in weights))
-        squares = Weights(*(np.ones_like(each) for each in self.weights))
-        self._squares = squares._replace(embeddings=np.full((len(neighbours), 1, 1), START_SQUARE, np.float32))
+        self._squares = Weights(*map(np.ones_like, self.weights))._replace(
+            embeddings=np.full((len(neighbours), 1, 1), settings.start_square, np.float32)
+        )
+        if not settings.learns_gains:
+            self._squares.gains[:] = FROZEN
 
     def learn(self, listed: Listed, labels: np.ndarray, row_weights: np.ndarray) -> None:
         """One epoch over the rows whose weight is not 0."""
         rows = self._rng.permutation(np.flatnonzero(row_weights))
-        _epoch(self.weights, self._squares, listed, rows, labels, row_weights, self._link, *self._settings)
+        rate, penalty = np.float32(self._settings.rate), np.float32(self._settings.penalty)
+        _epoch(self.weights, self._squares, listed, rows, labels, row_weights, self._link, rate, penalty)
 
     def scores(self, listed: Listed, rows: np.ndarray) -> np.ndarray:
         return _scores(self.weights, listed, rows)
