@@ -22,7 +22,8 @@ ORDER = [
 ]
 HOMES = {
     "ray": ("runtime.ray_", "jobs.submit"),
-    "torch": ("network.", "runtime.ray_worker_group", "training.checks"),
+    "torch": ("network.", "runtime.ray_worker_group", "training.checks", "fitting.encoder"),
+    "sentence_transformers": ("fitting.encoder",),
     "mlflow": ("tracking.",),
     "lightgbm": ("forests.lightgbm_",),
     "xgboost": ("forests.xgboost_",),

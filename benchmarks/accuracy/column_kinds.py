@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import yaml
 from scipy.special import logit
 
 from benchmarks.accuracy.click_peers import log_loss, stopping_early
@@ -111,7 +110,11 @@ def peer_result(folder, features):
 
 def our_results(folder, table, features, data):
     """With the setting, and without it: the sequence as a plain list, or the vectors left out."""
-    without = features | {"vector": [], "sequence": {}, "category": [*features["category"], *features.get("sequence", ())]}
+    without = features | {
+        "vector": [],
+        "sequence": {},
+        "category": [*features["category"], *features.get("sequence", ())],
+    }
     write_set(folder / "without", table, without, **data)
     found = {}
     for prefix, own in (("", folder), ("without: ", folder / "without")):

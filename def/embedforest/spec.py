@@ -101,6 +101,7 @@ class Features(Section):
     sequence: dict[str, str] = {}  # for each list, the category of the same things
     training_only: Names = []
     monotone: dict[str, Literal["increasing", "decreasing"]] = {}
+    pretrained: Annotated[str, Field(min_length=1)] | None = None  # a text encoder's name on the hub, or its folder
     grams: Annotated[int, Field(ge=16, le=1 << 22)] = 49_292
     top_ids: Count = 10_000
     counting: bool = True
@@ -408,4 +409,8 @@ def _with_absolute_paths(settings: Mapping[str, Any], folder: str) -> Mapping[st
     for split in ("train", "valid", "test"):
         if isinstance(data, Mapping) and isinstance(data.get(split), str | os.PathLike):
             settings = _with_setting(settings, ["data", split], storage.absolute(data[split], folder))
+    features = settings.get("features")
+    if isinstance(features, Mapping) and isinstance(encoder := features.get("pretrained"), str | os.PathLike):
+        path = storage.absolute(encoder, folder)
+        settings = _with_setting(settings, ["features", "pretrained"], path if os.path.isdir(path) else str(encoder))
     return settings

@@ -11,7 +11,6 @@ from benchmarks.accuracy.kind_logs import list_column
 from scipy.special import softmax
 
 from embedforest import InputError
-from embedforest.features.derived.base import Firsts
 from embedforest.features.derived.projection import CENTROIDS, COMPONENTS, Projection, projection_shapes
 from embedforest.features.inference.kinds import choose_kinds
 from embedforest.features.rows import Inputs
@@ -97,7 +96,7 @@ def test_the_projection_matches_numpy():
     }
     projection = Projection(**arrays | {"lengths": np.array(lengths)})
     row, out = rng.normal(size=85).astype(np.float32), np.empty((1, 76 + 6 * 2), np.float32)
-    projection.project(row[None], np.zeros(1, np.int64), out, Firsts(0, 76, 76))
+    projection.project(row[None], np.zeros(1, np.int64), out, 0, 76)
 
     vectors, centred = np.split(row, [40, 80]), np.split(row - projection.centres, [40, 80])
     components = [each @ axes for each, axes in zip(centred, np.split(projection.axes, [40, 80]), strict=True)]

@@ -10,21 +10,27 @@ from embedforest.datasets.parts import first_parts, total_rows
 from embedforest.features.derived.base import Deriver
 from embedforest.features.derived.derived import Derived, joined
 from embedforest.features.featuriser import Featuriser
+from embedforest.fitting.encoder import Encoder
 from embedforest.fitting.linear_models import TrainingRows
 from embedforest.fitting.projection import fit_projection
 from embedforest.fitting.sequences import fit_sequences
+from embedforest.fitting.words import fit_words
 
 WEIGHED_VALUES = 1 << 21  # rows x outputs
 MAX_WEIGHT = 2.0
 
 
-def fit_derived(training: TrainingRows, base: np.ndarray) -> tuple[Derived | None, dict[str, int]]:
+def fit_derived(
+    training: TrainingRows, base: np.ndarray, pretrained: str | None = None
+) -> tuple[Derived | None, dict[str, int]]:
     """Also returns the rows that each deriver was fitted on. The scores have no weight yet."""
     inputs, fitted = training.inputs, list[tuple[Deriver, int]]()
     if inputs.vector_kind.columns:
         fitted.append(fit_projection(training, [*inputs.vector_kind.lengths.values()], attrgetter("vectors"), base))
     if inputs.sequence_kind.columns:
         fitted.append(fit_sequences(training, base))
+    if pretrained:
+        fitted.append(fit_words(training, Encoder(pretrained), base))
     if not fitted:
         return None, {}
     derivers = tuple(deriver for deriver, _ in fitted)

@@ -56,7 +56,9 @@ class Encoder:
         with torch.autocast("cpu", enabled=torch.ops.mkldnn._is_mkldnn_bf16_supported()):
             for at in range(0, len(texts), REPORTED_TEXTS):
                 own = [texts[k] for k in order[at : at + REPORTED_TEXTS]]
-                encoded = self._model.encode(own, batch_size=BATCH_TEXTS, convert_to_tensor=True, show_progress_bar=False)
+                encoded = self._model.encode(
+                    own, batch_size=BATCH_TEXTS, convert_to_tensor=True, show_progress_bar=False
+                )
                 chunks.append(encoded.float().numpy())
                 progress(step, at + len(own), len(texts))
         return np.concatenate(chunks)[np.argsort(order)]

@@ -79,7 +79,9 @@ def _word_table(training: TrainingRows, encoder: Encoder) -> tuple[list[str], np
     columns = _distinct_texts(training.sample.rows, len(training.inputs.text))
     documents = Counter(word for text in chain(*columns) for word in dict.fromkeys(WORD.findall(text)))
     if not documents:
-        raise InputError(f"features.pretrained finds no word in the training rows of {', '.join(training.inputs.text)}.")
+        raise InputError(
+            f"features.pretrained finds no word in the training rows of {', '.join(training.inputs.text)}."
+        )
     general = islice(filter(WORD.fullmatch, map(fold_case, encoder.words())), MAX_ENCODER_WORDS)
     words, texts = [*dict.fromkeys(chain(dict(documents.most_common(MAX_LOG_WORDS)), general))], _encoded_texts(columns)
     of_words = encoder.encode([word[:MAX_LETTERS] for word in words], "encode words", training.progress)

@@ -15,9 +15,8 @@ from embedforest.datasets.stage_outputs import FittedFeatures, Prepared
 from embedforest.features import deviations, overlap
 from embedforest.features.cross_codes import FADINGS, CrossCodes
 from embedforest.features.crosses import MAX_CROSSED_COLUMNS, MAX_FADED, binned_candidates
-from embedforest.features.derived.derived import joined
-from embedforest.features.derived.projection import Projection
-from embedforest.features.derived.sequences import Sequences
+from embedforest.features.derived.derived import DERIVERS, joined
+from embedforest.features.derived.words import WordVectors
 from embedforest.features.embedding import Embedding
 from embedforest.features.layout import Layout
 from embedforest.features.quantising import MAX_BINS
@@ -100,7 +99,7 @@ def guessed_size_estimate(
     rows |= moved | {"train": max(int((rows["train"] - sum(moved.values())) * (most or data.negative_rate)), 1)}
     n_outputs = (GUESSED_CLASSES if most else 2) if TASKS[pipeline.task].output_per_class else 1
     may_deviate = most and settings.combinations and inputs.category and inputs.numeric
-    derived = joined(each.plan(inputs) for each in (Projection, Sequences))
+    derived = joined(each.plan(inputs) for each in DERIVERS if settings.pretrained or each is not WordVectors)
     tabular = Layout(
         inputs,
         settings.grams,

@@ -28,6 +28,7 @@ from embedforest.features.quantising import MAX_BINS, quantile_edges, quantise
 from embedforest.features.rows import Inputs
 from embedforest.features.text import tokenise
 from embedforest.fitting.derived import fit_derived, with_weighed_scores
+from embedforest.fitting.encoder import encoder_version
 from embedforest.fitting.linear_models import TrainingRows, choose_prior_stds
 from embedforest.runtime.progress import say
 from embedforest.runtime.run import Run
@@ -176,6 +177,7 @@ class FitFeatures(Stage[FittedFeatures]):
     data: spec.Data
     prepared: Prepared
     choices: Choices | None
+    encoder_version: str | None = None
 
     def work(self, workspace: Workspace) -> FittedFeatures:
         prepared, choices, folder, progress = self.prepared, self.choices, workspace.folder, workspace.progress
@@ -191,7 +193,7 @@ class FitFeatures(Stage[FittedFeatures]):
             say("The training rows span less than data.label_delay, so no feature is made from other rows' labels.")
             settings = settings.model_copy(update={"counting": False, "linear_score": False})
         training = TrainingRows(inputs, folds, target, parts, sample, progress)
-        derived, derived_rows = fit_derived(training, _sample_base_scores(counter, sample))
+        derived, derived_rows = fit_derived(training, _sample_base_scores(counter, sample), settings.pretrained)
         featuriser = replace(_label_free(settings, counter, sample), derived=derived)
         chosen = (
             counting.crosses_of(choices.crosses) if choices else _choose_crosses(settings, counter, featuriser, sample)
@@ -238,4 +240,7 @@ class FitFeatures(Stage[FittedFeatures]):
 
 
 def fit_features(run: Run, prepared: Prepared, choices: Choices | None = None) -> FittedFeatures:
-    return FitFeatures(run.pipeline.features, run.pipeline.data, prepared, choices).run(run, "features")
+    settings = run.pipeline.features
+    return FitFeatures(settings, run.pipeline.data, prepared, choices, encoder_version(settings.pretrained)).run(
+        run, "features"
+    )

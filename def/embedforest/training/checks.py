@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from embedforest.errors import InputError
 from embedforest.features.rows import Inputs
+from embedforest.fitting.encoder import Encoder
 from embedforest.forests.engines import check_settings
 from embedforest.spec import Pipeline, load_pipeline
 from embedforest.tables.listing import partition_values
@@ -48,6 +49,10 @@ def check_pipeline(pipeline: Pipeline, files: Files | None = None) -> tuple[Pipe
         pipeline = load_pipeline(settings | changes)
         check_columns(every_file, pipeline.columns)
     check_settings(pipeline.forest)
+    if pipeline.features.pretrained:
+        if not pipeline.features.text:
+            raise InputError("features.pretrained is for texts, but features.text lists none. List one, or remove it.")
+        Encoder(pipeline.features.pretrained)
     if pipeline.network.gpu and pipeline.network.workers == 1 and "RAY_ADDRESS" not in os.environ:
         import torch
 

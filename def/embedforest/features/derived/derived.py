@@ -10,10 +10,15 @@ import numpy as np
 from embedforest.features.derived.base import Deriver, Firsts, Plan
 from embedforest.features.derived.projection import Projection
 from embedforest.features.derived.sequences import Sequences
+from embedforest.features.derived.words import WordVectors
 from embedforest.features.rows import Inputs, Rows
 from embedforest.jit import kernel
 
-DERIVERS: list[type[Deriver]] = [Projection, Sequences]  # in the order of their columns, which saved models rely on
+DERIVERS: list[type[Deriver]] = [
+    Projection,
+    Sequences,
+    WordVectors,
+]  # in the order of their columns, which saved models rely on
 
 
 def joined(plans: Iterable[Plan]) -> Plan:

@@ -90,11 +90,12 @@ class Projection(Deriver):
         return *self.arrangement, *tables, counting
 
     def write(self, rows: Rows, fold_tables: np.ndarray, out: np.ndarray, firsts: Firsts) -> None:
-        self.project(rows.vectors, fold_tables, out, firsts)
+        self.project(rows.vectors, fold_tables, out, firsts.label_free, firsts.scores)
 
-    def project(self, vectors: np.ndarray, fold_tables: np.ndarray, out: np.ndarray, firsts: Firsts) -> None:
+    def project(self, vectors: np.ndarray, fold_tables: np.ndarray, out: np.ndarray, column: int, score: int) -> None:
+        """Into `out`, from the places of the first column and the first score."""
         scratch = np.empty((1, self.weights.shape[2]), np.float32)
-        _project(self._tables, vectors, fold_tables, scratch, out, firsts.label_free, firsts.scores)
+        _project(self._tables, vectors, fold_tables, scratch, out, column, score)
 
     def bases(self, vectors: np.ndarray) -> np.ndarray:
         """(rows, all bases). A basis that needs a missing vector starts with NaN."""
