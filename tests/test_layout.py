@@ -16,7 +16,7 @@ MAX_MODULES = 15
 # Each folder or module imports only from itself and from those before it.
 ORDER = [
     *("errors", "redaction", "fingerprints", "jit", "storage", "tables", "outputs"),
-    *("features", "spec", "tasks", "factors", "trees", "inspection", "model", "reporting"),
+    *("features", "spec", "tasks", "history", "factors", "trees", "inspection", "model", "reporting"),
     *("runtime", "tracking", "serving", "forests", "network", "datasets", "fitting", "selection", "sizing"),
     *("stages", "training", "retraining", "jobs", "commands", "cli", "__init__", "__main__"),
 ]
@@ -27,6 +27,7 @@ HOMES = {
     "mlflow": ("tracking.",),
     "lightgbm": ("forests.lightgbm_",),
     "xgboost": ("forests.xgboost_",),
+    "redis": ("history.journals",),
     "unittest": (),
 }
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")}

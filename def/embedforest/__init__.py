@@ -6,7 +6,7 @@ Names are imported on first use, so scoring never loads the training libraries a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from embedforest.errors import InputError, RunError
+from embedforest.errors import InputError, RunError, StaleHistoryWarning
 
 if TYPE_CHECKING:
     from embedforest.commands.compare import compare
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from embedforest.trees import Forest
 
 __version__ = "0.1.0"
-__all__ = ["ExactTree", "Forest", "InputError", "Model", "RunError", "compare", "load", "train"]
+__all__ = ["ExactTree", "Forest", "InputError", "Model", "RunError", "StaleHistoryWarning", "compare", "load", "train"]
 _HOMES = {
     "ExactTree": "forests.exact.estimator",
     "Forest": "trees",

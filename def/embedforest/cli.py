@@ -109,14 +109,16 @@ def predict(
     workers: Workers = 1,
     header: Header = "",
     explain: Annotated[bool, Option("--explain", help="Add each input column's contribution to the score.")] = False,
+    history: Annotated[
+        str | None, Option(metavar="LOG", help="Events for features.history: a file, folder or glob. It may hold DATA.")
+    ] = None,
 ) -> None:
     """Score rows into a `prediction` column, in input order."""
     from embedforest.commands.predict import predict_files
     from embedforest.storage import absolute
 
-    rows = predict_files(
-        model, absolute(source), absolute(out), keep or (), workers, header.split(",") if header else (), explain
-    )
+    names, log = header.split(",") if header else (), absolute(history) if history else None
+    rows = predict_files(model, absolute(source), absolute(out), keep or (), workers, names, explain, log)
     print(f"Wrote {rows:,} predictions to {out}")
 
 
@@ -140,12 +142,16 @@ def serve(
     max_body_mb: Annotated[float, Option(min=0.001, help="Larger requests are refused.")] = 16,
     poll_seconds: Annotated[float, Option(min=0.1, help="How often to look for a new model.")] = 10,
     timeout_seconds: Annotated[float, Option(min=0.1, help="How long a client may take to send a request.")] = 30,
+    state: Annotated[
+        str | None,
+        Option(envvar="EMBEDFOREST_STATE", help="Where the events of features.history are kept: a folder or redis://."),
+    ] = None,
 ) -> None:
     """Score over HTTP, following the model as its alias moves or its folder is retrained."""
     from embedforest.serving import http
 
     token = os.environ.get(http.TOKEN_VARIABLE)
-    http.serve(model, host, port, token, int(max_body_mb * 1e6), poll_seconds, timeout_seconds)
+    http.serve(model, host, port, token, int(max_body_mb * 1e6), poll_seconds, timeout_seconds, state)
 
 
 @app.command()

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The input is sound, but workers or storage failed. The same command, run again, resumes."""
+
+
+class StaleHistoryWarning(UserWarning):
+    """Rows were scored although the model's history lacks the events or labels that came shortly before them."""

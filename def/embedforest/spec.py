@@ -19,6 +19,7 @@ from embedforest.features.kinds import kind_settings
 
 MAX_COLUMNS = 4_000
 ROUNDS = 2_000
+HALF_LIVES = [timedelta(hours=1), timedelta(days=1), timedelta(days=7), timedelta(days=30)]
 # Each forest engine's `Trainer`, by name so that no library is imported until its engine is used.
 ENGINES = {
     "lightgbm": "embedforest.forests.lightgbm_engine:LightGBM",
@@ -35,6 +36,7 @@ def _registered(engine: str) -> str:
 
 Engine = Annotated[str, AfterValidator(_registered)]
 Count = Annotated[int, Field(ge=1)]
+Duration = Annotated[timedelta, Field(ge=timedelta(seconds=1))]
 Share = Annotated[float, Field(gt=0, lt=0.5)]
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Names = Annotated[list[str], _OneOrMore]
@@ -89,6 +91,30 @@ class Data(Section):
         return [name for name in roles if name is not None]
 
 
+class History(Section):
+    keys: Annotated[Names, Field(min_length=1, max_length=16)]
+    values: Annotated[Names, Field(max_length=16)] = []
+    id: str | None = None
+    half_lives: Annotated[list[Duration], _OneOrMore, Field(min_length=1, max_length=8)] = HALF_LIVES
+    max_events: Annotated[int, Field(ge=1_000)] | None = None
+    max_silence: Duration | None = None
+    when_stale: Literal["warn", "refuse"] = "warn"
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.keys, *self.values, *filter(None, [self.id])]
+
+    def check(self, data: Data) -> None:
+        if data.time is None:
+            raise ValueError(
+                f"features.history needs data.time, the column that says when each row of {self.keys[0]!r} happened."
+            )
+        for name, times in Counter([*self.columns, data.time, data.label]).items():
+            if times > 1:
+                role = {data.time: "is data.time", data.label: "is the label"}.get(name, "it names elsewhere too")
+                raise ValueError(f"features.history names {name!r}, which {role}. Remove it there.")
+
+
 class Features(Section):
     model_config = ConfigDict(extra="allow")  # every registered kind of column has a list under its name
     __pydantic_extra__: dict[str, Names] = Field(init=False)
@@ -102,6 +128,7 @@ class Features(Section):
     training_only: Names = []
     monotone: dict[str, Literal["increasing", "decreasing"]] = {}
     pretrained: Annotated[str, Field(min_length=1)] | None = None  # a text encoder's name on the hub, or its folder
+    history: History | None = None
     grams: Annotated[int, Field(ge=16, le=1 << 22)] = 49_292
     top_ids: Count = 10_000
     counting: bool = True
@@ -294,6 +321,8 @@ class Pipeline(Section):
         features = self.features
         uses = {f"features.{kind}": features.listed(kind) for kind in kind_settings() if kind != "numeric"}
         uses |= {f"data.{role}": [getattr(self.data, role)] for role in ("label", "segment")}
+        if history := features.history:
+            uses["features.history"] = [*history.keys, *history.values, self.data.time or ""]
         for setting, names in (("training_only", features.training_only), ("monotone", list(features.monotone))):
             if names and self.task == "multiclass":
                 raise ValueError(f"features.{setting} needs one score a row, but task: multiclass has one a class.")
@@ -331,6 +360,8 @@ class Pipeline(Section):
             raise ValueError("data.impressions, data.positive and data.negative_rate need task: binary.")
         if unknown := set(self.refine.engine) - set(self.forest.engine):
             raise ValueError(f"refine.engine has {min(unknown)}, which forest.engine lacks.")
+        if features.history:
+            features.history.check(data)
         if data.label_delay and data.time is None:
             raise ValueError("data.label_delay needs data.time.")
         return self

@@ -1,19 +1,36 @@
 """Writing a first pipeline file for a log."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import yaml
 
 from embedforest import storage
 from embedforest.errors import InputError
-from embedforest.features.inference.kinds import guess_task
+from embedforest.features.inference.kinds import Choice, guess_task
 from embedforest.spec import Data
+from embedforest.tables.columns import decoded
 from embedforest.tables.listing import partition_values
 from embedforest.tables.names import match_columns
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import check_columns, find_files
 from embedforest.training.column_typing import announce_kinds, type_columns
+
+MANY_IDS, SUGGESTED_COLUMNS = 50, 3
+
+
+def _history_note(sample: pa.Table, choices: Mapping[str, Choice]) -> list[str]:
+    """It is only suggested, since a model with a history must be sent events while it serves."""
+    ids = [name for name, choice in choices.items() if choice.may_be_id and "category" in choice.kinds]
+    sizes = {name: pc.count_distinct(decoded(sample[name])).as_py() for name in ids}
+    keys = sorted((name for name in ids if MANY_IDS <= sizes[name] <= len(sample) / 2), key=lambda name: -sizes[name])
+    values = [name for name, choice in choices.items() if choice.kinds == ("numeric",) and not choice.may_be_id]
+    setting = f"history: {{keys: {json.dumps(keys[:SUGGESTED_COLUMNS])}, values: {json.dumps(values[:1])}}}"
+    advice = "To learn from what each ID did lately, set data.label_delay and add this under features:"
+    return [f"# {advice}\n#   {setting}\n"] if keys else []
 
 
 def write_pipeline(source: str, label: str, out: str, header: Sequence[str] = ()) -> None:
@@ -38,6 +55,7 @@ def write_pipeline(source: str, label: str, out: str, header: Sequence[str] = ()
         for name, choice in choices.items()
         if choice.gives_label_away or not choice.kinds
     ]
+    notes += _history_note(sample, choices) if "time" in roles else []
     with storage.writing(url) as file:
         text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True)
         file.write("".join([text, *notes]).encode())

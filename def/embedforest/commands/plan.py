@@ -17,7 +17,7 @@ from embedforest.training.checks import check_pipeline, files_of
 def plan_pipeline(pipeline: Pipeline, memory_gb: float | None = None) -> list[StagePlan]:
     """For workers with `memory_gb` each, by default this machine's. It samples rows only if it must."""
     features = pipeline.features
-    if features.columns and not features.vector and not features.sequence:
+    if features.columns and not features.history and not features.vector and not features.sequence:
         files = {split: files_of(pipeline, source) for split, source in pipeline.data.sources.items()}
         check_columns([file for found in files.values() for file in found], pipeline.data.columns + features.columns)
         inputs = Inputs(features.text, [], features.category, features.numeric, features.timestamp)

@@ -4,15 +4,19 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embedforest import storage
+from embedforest.commands.predict_history import log_files, replaying
+from embedforest.datasets.history.replay import FromReplay, JobHistory
 from embedforest.errors import InputError
+from embedforest.history import staleness
 from embedforest.model.model import Model
 from embedforest.outputs import require_replaceable
 from embedforest.runtime.limits import local_cores
@@ -34,6 +38,7 @@ from embedforest.tracking.registry import MLFLOW_SCHEMES, load
 
 JOB_ROWS, BATCH_ROWS, EXPLAINED_ROWS = 500_000, 65_536, 4_096
 MARK = "embedforest.predictions"  # a key in the Parquet footer
+Job = tuple[Sequence[Piece], JobHistory | None]
 
 
 def _outputs(model: Model, explain: bool, table: Any, threads: int = 1) -> dict[str, Column]:
@@ -44,16 +49,27 @@ def _outputs(model: Model, explain: bool, table: Any, threads: int = 1) -> dict[
     return outputs
 
 
-def _scored(model: Model, explain: bool, kept: pa.Schema, threads: int, pieces: Sequence[Piece]) -> Iterator[pa.Table]:
+def _scored(model: Model, explain: bool, kept: pa.Schema, threads: int, job: Job) -> Iterator[pa.Table]:
+    pieces, with_history = job[0], job[1].appender() if job[1] else None
     for piece in pieces:
         for table in read_piece(piece, model.columns + kept.names, EXPLAINED_ROWS if explain else BATCH_ROWS):
             with naming(piece.url):
                 carried = {field.name: table[field.name].cast(field.type) for field in kept}
-                yield pa.table(carried | _outputs(model, explain, table, threads))
+                yield pa.table(
+                    carried | _outputs(model, explain, with_history(table) if with_history else table, threads)
+                )
 
 
-def _score_job(model: Model, explain: bool, kept: pa.Schema, pieces: Sequence[Piece]) -> list[pa.Table]:
-    return list(_scored(model, explain, kept, 1, pieces))
+def _score_job(model: Model, explain: bool, kept: pa.Schema, job: Job) -> tuple[list[pa.Table], set[str]]:
+    """A worker's warnings wouldn't reach the user, so they are returned."""
+    with staleness.collecting() as stale:
+        return list(_scored(model, explain, kept, 1, job)), stale
+
+
+def _warning_here(tables: list[pa.Table], stale: set[str]) -> list[pa.Table]:
+    for message in stale:
+        staleness.warn(message)
+    return tables
 
 
 def files_for(model: Model, source: str, keep: Sequence[str] = (), header: Sequence[str] = ()) -> list[SourceFile]:
@@ -118,6 +134,7 @@ def predict_files(
     workers: int = 1,
     header: Sequence[str] = (),
     explain: bool = False,
+    history: str | None = None,
 ) -> int:
     """Write the `keep` columns and the predictions to `out`, which appears only when whole. Returns the rows."""
     if re.search(r"\.([ct]sv|jsonl?|txt|xlsx)(\.\w+)?$", out.lower()):
@@ -127,13 +144,23 @@ def predict_files(
     empty = pa.table(_outputs(model, explain, {name: [] for name in model.columns}))
     if clash := set(keep) & set(empty.column_names):
         raise InputError(f"--keep {clash.pop()} would clash with the output's own column. Rename it in the input.")
-    kept, jobs = _kept_schema(files, keep), partition_pieces(files, BATCH_ROWS if explain else JOB_ROWS, workers)
+    kept, pieces = _kept_schema(files, keep), partition_pieces(files, BATCH_ROWS if explain else JOB_ROWS, workers)
     schema, total, done = pa.schema([*kept, *empty.schema]), sum(file.rows for file in files), 0
     _check_out(out, location, source, files, schema)
-    with open_executor(workers) as executor, showing_progress("predict") as progress, storage.writing(out) as file:
+    log = log_files(model, history, out, header) if history else None
+    with (
+        open_executor(workers) as executor,
+        showing_progress("predict") as progress,
+        replaying(model, log, pieces, out, executor, progress) as histories,
+        storage.writing(out) as file,
+    ):
+        model, jobs = (
+            model if log is None else replace(model, history=FromReplay()),
+            list(zip(pieces, histories, strict=True)),
+        )
         results: Iterable[Iterable[pa.Table]] = (_scored(model, explain, kept, local_cores(), job) for job in jobs)
         if workers > 1:
-            results = executor.map(partial(_score_job, model, explain, kept), jobs)
+            results = starmap(_warning_here, executor.map(partial(_score_job, model, explain, kept), jobs))
         with pq.ParquetWriter(file, schema, use_dictionary=[*keep, "predicted_class"]) as writer:
             for table in chain.from_iterable(results):
                 writer.write_table(table)

@@ -6,39 +6,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedforest.datasets.history.replay import with_replayed
 from embedforest.datasets.parts import field_name, table_of
 from embedforest.features.rows import Inputs, string_hashes
 from embedforest.features.text import mix
 from embedforest.spec import Log
-from embedforest.tables.columns import as_ids, as_names, as_numbers, as_seconds
+from embedforest.tables.columns import as_ids, as_names, as_seconds
+from embedforest.tasks.labels import amounts, read_labels
 from embedforest.tasks.registry import TASKS
-from embedforest.tasks.regression import Regression
 from embedforest.tasks.target import refuse_rows
 
 LOGGED = {"label": "logged_label", "weight": "logged_weight"}
 
 
-def _amounts(table: pa.Table, column: str | None) -> np.ndarray:
-    if column is None:
-        return np.ones(table.num_rows)
-    values = as_numbers(table[column], column)
-    refuse_rows(
-        ~(np.isfinite(values) & (values >= 0)), column, "must be 0 or more, but is negative, missing or infinite"
-    )
-    return values
-
-
 def labels_of(log: Log, table: pa.Table) -> tuple[Any, np.ndarray]:
-    """Class labels as strings, others as numbers, and which rows have one. Clicks become a share of impressions."""
-    data = log.data
-    if data.impressions is None:
-        return TASKS[log.task].read_labels(table[data.label], data.label)
-    clicks, known = Regression.read_labels(table[data.label], data.label)
-    impressions = np.zeros(len(clicks))
-    impressions[known] = _amounts(table.filter(known), data.impressions)
-    refuse_rows((clicks < 0) | (clicks > impressions), data.label, f"is below 0 or above {data.impressions!r}")
-    known &= impressions > 0
-    return clicks / np.where(known, impressions, 1), known
+    return read_labels(TASKS[log.task], table, log.data.label, log.data.impressions)
 
 
 def training_only_name(number: int) -> str:
@@ -76,11 +58,11 @@ def canonical_rows(
     return table_of(
         {
             **{field_name(field): inputs.strings(table[name], field) for field, name in enumerate(inputs.fields)},
-            "numbers": inputs.numbers(table, table.num_rows),
+            "numbers": with_replayed(inputs.numbers(table, table.num_rows), table),
             "vectors": inputs.vector_kind.vectors(table, table.num_rows),
             "label": labels,
-            "weight": _amounts(table, data.weight),
-            "impressions": _amounts(table, data.impressions),
+            "weight": amounts(table, data.weight),
+            "impressions": amounts(table, data.impressions),
             "row": row_hashes,
             "group": groups,
             "time": times,

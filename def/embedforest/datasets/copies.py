@@ -38,7 +38,11 @@ def column_hashes(inputs: Inputs, rows: pa.Table) -> list[np.ndarray]:
     packed = packed_rows(rows, len(inputs.fields))
     fields = hash_values(packed, len(inputs.text), inputs.n_bags)
     vectors = map(vector_hashes, inputs.vector_kind.split(packed.vectors))
-    return [*np.ascontiguousarray(fields.T), *number_bits(np.ascontiguousarray(packed.numbers.T)), *vectors]
+    return [
+        *np.ascontiguousarray(fields.T),
+        *number_bits(np.ascontiguousarray(packed.numbers.T[: inputs.n_own_numbers])),
+        *vectors,
+    ]
 
 
 def _joined(columns: list[np.ndarray], seed: int) -> np.ndarray:

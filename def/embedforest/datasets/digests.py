@@ -15,7 +15,7 @@ def row_digests(inputs: Inputs, rows: pa.Table) -> dict[str, int]:
     """For canonical rows: the sum of a hash of each one's label and weight, and of that with each column's value."""
     labelled = mix(label_hashes(rows), number_bits(rows["weight"].to_numpy() * rows["impressions"].to_numpy()))
     names = [f"text {name}" for name in inputs.text] + [f"id {name}" for name in inputs.lists + inputs.category]
-    names += [f"number {name}" for name in inputs.number_names] + [
+    names += [f"number {name}" for name in inputs.number_names[: inputs.n_own_numbers]] + [
         f"vector {name}" for name in inputs.vector_kind.columns
     ]
     digests = [int(mix(column, labelled).sum()) for column in column_hashes(inputs, rows)]

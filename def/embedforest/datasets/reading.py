@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from embedforest.datasets import copies
 from embedforest.datasets.canonical import canonical_rows
 from embedforest.datasets.clock import Clock
+from embedforest.datasets.history.replay import Appender, JobHistory
 from embedforest.datasets.shuffle import Shuffle, Spill
 from embedforest.datasets.splitting import TRAIN
 from embedforest.features.rows import Inputs
@@ -45,15 +46,17 @@ class Reader:
     spill_rows: int
     pattern_rate: float
 
-    def _canonical(self, table: pa.Table, rng: np.random.Generator) -> pa.Table:
+    def _canonical(self, table: pa.Table, rng: np.random.Generator, with_history: Appender | None) -> pa.Table:
         row_hashes = rng.integers(1 << 64, size=table.num_rows, dtype=np.uint64)
-        read = partial(canonical_rows, self.log, table, row_hashes, self.clock.epoch_unit)
-        rows = read(self.inputs)
-        known_by = rows if self.pattern_inputs == self.inputs else read(self.pattern_inputs)
+        read = partial(canonical_rows, self.log, row_hashes=row_hashes, epoch_unit=self.clock.epoch_unit)
+        rows = known_by = read(with_history(table) if with_history else table, inputs=self.inputs)
+        if self.pattern_inputs != self.inputs:
+            known_by = read(table, inputs=self.pattern_inputs)
         return rows.append_column("pattern", [copies.patterns_of(self.pattern_inputs, known_by, self.log.seed)])
 
-    def __call__(self, job: tuple[int, int, list[Piece]]) -> FilesRead:
-        number, split, pieces = job
+    def __call__(self, job: tuple[int, int, list[Piece], JobHistory | None]) -> FilesRead:
+        number, split, pieces, history = job
+        with_history = history.appender() if history else None
         rng, held = np.random.default_rng([self.log.seed, number]), list[pa.Table]()
         spills, pattern_spills, classes, label_range = list[Spill](), list[Spill](), Counter[str](), list[float]()
         unlabelled = awaiting = 0
@@ -75,7 +78,7 @@ class Reader:
         for piece in pieces:
             for table in read_piece(piece, columns, max(self.spill_rows // 8, min(self.spill_rows, 8_192))):
                 with naming(piece.url):
-                    labelled = self._canonical(table, rng)
+                    labelled = self._canonical(table, rng, with_history)
                 final = labelled["time"].to_numpy() <= self.clock.labelled_until
                 held.append(labelled if final.all() else labelled.filter(final))
                 unlabelled, awaiting = unlabelled + len(table) - len(labelled), awaiting + int((~final).sum())

@@ -5,22 +5,33 @@ range. Each range is partitioned again until it is one shard. So 4,000 shards ta
 million.
 """
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from embedforest import storage
-from embedforest.runtime.stage import Workspace, scratch
+from embedforest.runtime.stage import scratch
 from embedforest.spec import Data
 
 FAN_OUT = 64
 SHARD_ROWS, SHARD_VALUES = 250_000, 1 << 25
 Spill = tuple[str, list[int]]  # a file's name, and the bounds of its streams
 Stream = tuple[str, int, int]
+
+
+class Workers(Protocol):
+    """What a shuffle needs of a stage's `Workspace`."""
+
+    folder: str
+
+    def resumable_map(
+        self, step: str, function: Callable[[Any], Any], jobs: Sequence[Any], rows: Sequence[int]
+    ) -> list[Any]: ...
 
 
 class Pile(NamedTuple):
@@ -72,7 +83,7 @@ class Shuffle(NamedTuple):
         number, (first, end, streams) = job
         return self.partition(f"{name}-{first:05}-{number:05}.arrows", self.gather(streams), first, end)
 
-    def finish(self, workspace: Workspace, step: str, spills: list[Spill], shard_rows: int) -> list[list[Stream]]:
+    def finish(self, workspace: Workers, step: str, spills: list[Spill], shard_rows: int) -> list[list[Stream]]:
         """Each shard's streams, given the spills that partitioned all rows among all shards."""
         piles = self._piles(spills, 0, self.shards)
         for round_number in count(2):

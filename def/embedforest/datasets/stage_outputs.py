@@ -1,7 +1,7 @@
 """What each stage leaves for those after it: its manifest's fields, and readers for its files."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator
@@ -12,6 +12,8 @@ from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.folds import Folds
 from embedforest.features.rows import Inputs
+from embedforest.history.live import History
+from embedforest.history.state import Limits
 from embedforest.model.baseline import DeepLayers
 from embedforest.model.terms import FactorTerm
 from embedforest.runtime.stage import Output
@@ -37,6 +39,15 @@ class Prepared(Sharded):
     by_time: bool  # whether the rows have times
     test_digests: dict[str, str]
     totals: list[float]  # over the training rows: the sum of the weights, then of each weighted outcome
+    history: dict[str, Any] | None = None  # as in report.json
+
+    def shipped_history(self) -> History | None:
+        """With the events at the log's end."""
+        if self.history is None:
+            return None
+        arrays = storage.read_arrays(self.url("history.npz"))
+        return History(self.inputs, self.target, Limits(**self.history["limits"]), arrays)
+
     set_aside: dict[str, dict[str, float]] = field(default_factory=dict)  # each training-only column's values' effects
 
     @property

@@ -13,6 +13,7 @@ import pyarrow as pa
 from embedforest.errors import InputError
 from embedforest.features.kinds import KINDS, Category, IdSequence, Vector
 from embedforest.features.kinds.base import FieldKind, Kind, NumberKind, ReadingRules, string_buffers
+from embedforest.features.kinds.history import HistoryRule
 from embedforest.features.text import fold_id, mix, tokenise
 from embedforest.jit import kernel
 from embedforest.tables.columns import (
@@ -63,6 +64,19 @@ class Inputs(ReadingRules):
         return IdSequence(self)
 
     @cached_property
+    def history_rule(self) -> HistoryRule | None:
+        return HistoryRule(**self.history) if self.history else None
+
+    @cached_property
+    def history_sources(self) -> list[tuple[str, str]]:
+        """The last of `number_sources`. They come from earlier rows, so packing leaves them missing."""
+        return self.history_rule.number_sources if self.history_rule else []
+
+    @cached_property
+    def n_own_numbers(self) -> int:
+        return len(self.number_sources) - len(self.history_sources)
+
+    @cached_property
     def field_kinds(self) -> list[FieldKind]:
         """One for each field. An added kind's columns are also listed under the kind that it is stored as."""
         kinds = [kind for kind in self.kinds if isinstance(kind, FieldKind)]
@@ -75,17 +89,19 @@ class Inputs(ReadingRules):
 
     @cached_property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(self.fields + [name for _, name in self.number_sources] + self.vector_kind.columns))
+        numbers = [name for _, name in self.number_sources] + ([self.history_rule.time] if self.history_rule else [])
+        return list(dict.fromkeys(self.fields + numbers + self.vector_kind.columns))
 
     @property
     def n_values(self) -> int:
         """A row's size, counting each column and each number of a vector."""
-        return len(self.columns) + int(self.vector_kind.bounds[-1])
+        return len(self.columns) + len(self.history_sources) + int(self.vector_kind.bounds[-1])
 
     @cached_property
     def number_sources(self) -> list[tuple[str, str]]:
         """For each of a row's numbers, the part of a column that it is ("" for the column itself), and that column."""
-        return [(part, name) for kind in self.number_kinds for name in kind.columns for part in kind.parts(name)]
+        own = [(part, name) for kind in self.number_kinds for name in kind.columns for part in kind.parts(name)]
+        return own + self.history_sources
 
     @cached_property
     def number_names(self) -> list[str]:
@@ -127,6 +143,7 @@ class Inputs(ReadingRules):
                 for block in [parts] if isinstance(parts, np.ndarray) else map(np.atleast_2d, parts):
                     numbers[:, at : at + len(block)] = block.T
                     at += len(block)
+        numbers[:, at:] = np.nan
         return numbers
 
     def pack(self, table: pa.Table, shared: Mapping[str, Any] | None = None) -> Rows:
@@ -152,6 +169,8 @@ class Inputs(ReadingRules):
             if all(name in row for name in self.columns):
                 raise
             return self.pack_one(match_keys(row, self.columns, "The row"))
+        if self.history:
+            numbers += self._missing_history
         data, bounds, n_fields, plain = bytearray(), array("q"), len(self.fields), self._plain_fields
         for field, value in enumerate(values[:n_fields]):
             bounds.append(len(data))
@@ -172,6 +191,10 @@ class Inputs(ReadingRules):
             np.ndarray((1, len(numbers)), np.float32, numbers),
             vectors,
         )
+
+    @cached_property
+    def _missing_history(self) -> array:
+        return array("f", [np.nan] * len(self.history_sources))
 
     @cached_property
     def _plain_fields(self) -> list[bool]:

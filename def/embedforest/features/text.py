@@ -82,7 +82,7 @@ def _gram(window: np.uint64, n_grams: int) -> np.int32:
 
 @inner_loop
 def _hash_bytes(value: np.ndarray) -> tuple[np.uint64, bool]:
-    """`_hash_id`'s quick half, small enough to be inlined. The flag says whether the hash is final."""
+    """`hash_id`'s quick half, small enough to be inlined. The flag says whether the hash is final."""
     h, lowest = _SEED, np.uint8(255)
     for byte in value:
         h = (h ^ np.uint64(byte)) * _PRIME
@@ -91,7 +91,7 @@ def _hash_bytes(value: np.ndarray) -> tuple[np.uint64, bool]:
 
 
 @inner_loop
-def _hash_id(value: np.ndarray) -> np.uint64:
+def hash_id(value: np.ndarray) -> np.uint64:
     """A hash that ignores white space around an ID, a full stop after it, and how a whole number is spelled."""
     begin, end = 0, len(value)
     while begin < end and value[begin] <= 32:
@@ -204,8 +204,8 @@ def _split_list(items: np.ndarray, n_grams: int, sort: bool, out: Tokens, g: int
     value_hash, start, end = _SEED, 0, w
     for at in range(len(items) + 1):
         if at == len(items) or items[at] == _SEPARATOR:
-            item = _hash_id(items[start:at])
-            if item != _hash_id(items[:0]):
+            item = hash_id(items[start:at])
+            if item != hash_id(items[:0]):
                 out.words[end] = item
                 value_hash, end = value_hash + item, end + 1
             start = at + 1
@@ -250,7 +250,7 @@ def _split_rows(data: np.ndarray, spans: np.ndarray, n_texts: int, n_grams: int,
             if f >= n_bags:
                 value_hashes[i, f], plain = _hash_bytes(data[begin:end])
                 if not plain:
-                    value_hashes[i, f] = _hash_id(data[begin:end])
+                    value_hashes[i, f] = hash_id(data[begin:end])
             elif i > 0 and begin == spans[i - 1, f, 0] and end == spans[i - 1, f, 1]:
                 value_hashes[i, f] = value_hashes[i - 1, f]
                 for k in range(4):

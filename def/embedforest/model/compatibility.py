@@ -9,6 +9,7 @@ from embedforest.model.model import Model
 from embedforest.tables.names import plain_name
 
 LABEL = "label"  # stands for the label column, whose name a model doesn't hold
+HISTORY = "history"  # stands for the events that `features.history` needs
 ACCEPTED_TAG = "accepted_columns"  # of a registered version: a JSON list of the changes that the user has accepted
 Changes = dict[str, str]  # for each column, what has changed about it
 
@@ -38,6 +39,8 @@ def changed_inputs(old: Model, new: Model) -> Changes:
             changes[name] = f"{name!r} is a new column, which callers must send"
         elif reading != was and not takes_more:
             changes[name] = f"{name!r} must now be {reading}, where it was {was}"
+    if new.history and not (old.history and old.live_history.signature == new.live_history.signature):
+        changes[HISTORY] = "features.history is new or has changed, so its events must be sent, or sent again"
     return changes
 
 

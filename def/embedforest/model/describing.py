@@ -27,6 +27,7 @@ def summary(model: Model) -> dict[str, str]:
         "trees": f"{model.n_trees:,}, with {kind} splits" if model.n_trees else "0",
         "leaves": f"{leaves.sum():,}; the largest tree has {leaves.max(initial=0):,}",
         "greatest depth": f"{depth:,}",
+        "history": model.live_history.summary() if model.featuriser.inputs.history else "",
         "score": " + ".join(term.describe() for term in model.terms),
     }
     return {name: text for name, text in found.items() if text}

@@ -41,6 +41,7 @@ def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[s
 
     `forest_us` is the paper's T2, and `embedding_us` (T1) is all the rest, from Arrow columns to the stacking vector.
     """
+    scorer = scorer.for_timing()
     single = each_call_us(scorer.predict_one, single_rows(table.select(scorer.columns)))
     batch = each_call_us(lambda rows: scorer.predict(rows, threads=threads), [table] * REPEATS).min()
     latency = {
@@ -49,7 +50,7 @@ def measure_latency(scorer: Scorer, table: pa.Table, threads: int = 1) -> dict[s
         "batch_us": float(batch / table.num_rows),
     }
     if isinstance(scorer, Model) and threads == 1:
-        bin_indices = scorer.batch(scorer.featuriser.inputs.pack(table.slice(0, BLOCK_ROWS)), {}).bin_indices
+        bin_indices = scorer.batch(scorer.pack(table.slice(0, BLOCK_ROWS)), {}).bin_indices
         latency["forest_us"] = float(
             each_call_us(scorer.forest.predict_binned, [bin_indices] * REPEATS).min() / len(bin_indices)
         )

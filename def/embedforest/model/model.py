@@ -15,6 +15,7 @@ from embedforest.features.embedding import Embedding, stack_encoded, stack_rows
 from embedforest.features.featuriser import Encoded, Featuriser
 from embedforest.features.kinds import Numeric, Remainder
 from embedforest.features.rows import Rows
+from embedforest.history.live import Describer, History, Unchecked
 from embedforest.inspection.columns import AnyForest, StackColumns
 from embedforest.inspection.explanation import Explanation, explain_in_blocks
 from embedforest.inspection.mixtures import Mixtures
@@ -36,6 +37,7 @@ class Scorer(ABC):
 
     target: Target
     featuriser: Featuriser
+    history: Describer | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def raw_scores(self, rows: Rows, other: OtherColumns) -> np.ndarray: ...
@@ -55,6 +57,7 @@ class Scorer(ABC):
         """The numeric columns, unless one of them is also read in another way."""
         inputs = self.featuriser.inputs
         others = [name for kind in inputs.kinds if not isinstance(kind, Numeric | Remainder) for name in kind.columns]
+        others += [inputs.history_rule.time] if inputs.history_rule else []
         return inputs.numeric if set(inputs.numeric).isdisjoint(others + self.other_columns) else []
 
     @property
@@ -90,8 +93,18 @@ class Scorer(ABC):
                 list(pool.map(score, starts))
         return self.target.predictions(raw)
 
-    def _score_chunk(self, table: pa.Table, shared: Mapping[str, Any] | None, raw: np.ndarray) -> None:
+    def pack(self, table: pa.Table, shared: Mapping[str, Any] | None = None) -> Rows:
         rows = self.featuriser.inputs.pack(table, shared)
+        if self.history:
+            self.history.describe(rows, table, shared)
+        return rows
+
+    def for_timing(self) -> Self:
+        """It does the same work, but doesn't mind rows for which its history is stale, or has no time."""
+        return replace(self, history=Unchecked(self.history)) if isinstance(self.history, History) else self
+
+    def _score_chunk(self, table: pa.Table, shared: Mapping[str, Any] | None, raw: np.ndarray) -> None:
+        rows = self.pack(table, shared)
         if self.other_columns:  # converting them has a cost for each call, so the chunk goes whole
             other = {n: [shared[n]] if shared and n in shared else table[n] for n in self.other_columns}
             raw[:] = self.raw_scores(rows, other)
@@ -112,6 +125,9 @@ class Scorer(ABC):
     def predict_one(self, row: Mapping[str, Any]) -> Any:
         """The prediction for one row: a float, or an array of class probabilities. None is a missing value."""
         rows, other = self.featuriser.inputs.pack_one(row), {}
+        if self.history and (rule := self.featuriser.inputs.history_rule):
+            time = row[rule.time] if rule.time in row else match_keys(row, self.columns, "The row")[rule.time]
+            self.history.describe_one(rows, time)
         for name in self.other_columns:
             other[name] = [row[name] if name in row else match_keys(row, self.columns, "The row")[name]]
         return self.target.prediction(self._one_raw_score(rows, other))
@@ -207,9 +223,22 @@ class Model(Scorer):
 
         def block(part: pa.Table) -> tuple[np.ndarray, np.ndarray]:
             other = {name: part[name] for name in self.other_columns}
-            return self.explain_block(self.featuriser.inputs.pack(part), other)
+            return self.explain_block(self.pack(part), other)
 
         return explain_in_blocks(self, block, as_table(table, self.columns), threads)
+
+    @property
+    def live_history(self) -> History:
+        if not isinstance(self.history, History):
+            raise InputError("This model keeps no history, so it takes no events. Train it with features.history.")
+        return self.history
+
+    def observe(self, table: Any) -> dict[str, int]:
+        """Add events to `features.history`. To label an earlier event, give its row again with the label column.
+
+        Returns how many `events` were taken, copies included, and how many were ignored as `too_old`.
+        """
+        return self.live_history.observe(table)
 
     def __repr__(self) -> str:
         return f"Model({self.target.task}, {len(self.columns)} input columns, {self.n_trees} trees)"

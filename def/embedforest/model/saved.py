@@ -25,6 +25,8 @@ from embedforest.features.cross_codes import FINE_BINS
 from embedforest.features.embedding import Embedding
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.rows import Inputs
+from embedforest.history.live import History
+from embedforest.history.state import Limits
 from embedforest.model.model import Model
 from embedforest.model.terms import TERMS
 from embedforest.model.validation import check_model
@@ -50,6 +52,9 @@ def save_model(model: Model, folder: str) -> None:
     for number, term in enumerate(model.terms):
         own, parts[f"{term.kind}_{number}"] = term.to_saved()
         terms.append({"kind": term.kind, **own})
+    history = model.live_history if model.featuriser.inputs.history else None
+    if history:
+        parts["history"] = history.to_arrays()
     files = []
     for part, arrays in parts.items():
         for name, array in arrays.items():
@@ -63,6 +68,7 @@ def save_model(model: Model, folder: str) -> None:
         "target": model.target.to_json(),
         "inputs": dataclasses.asdict(model.featuriser.inputs),
         "terms": terms,
+        "history": history and history.limits.to_json(),
         "arrays": files,
     }
     storage.write_json(f"{folder}/model.json", settings | {"checksum": _settings_checksum(settings)})
@@ -126,6 +132,9 @@ def _assemble(folder: str, settings: dict[str, Any]) -> Model:
         averages=parts["averages"],
     )
     check_model(model)
+    if (inputs := model.featuriser.inputs).history:
+        history = History(inputs, model.target, Limits(**settings["history"]), parts["history"])
+        return dataclasses.replace(model, history=history)
     return model
 
 

@@ -120,20 +120,20 @@ class Challenge:
             try:
                 check_columns(files, [name])
                 sample = first_rows(newest, [name], SINGLE_ROWS)
-                champion.predict(sample, shared=dict.fromkeys(set(champion.columns) - {name}))
+                champion.for_timing().predict(sample, shared=dict.fromkeys(set(champion.columns) - {name}))
             except InputError as error:
                 found[name] = f"the champion can't be scored: {str(error).rstrip('.')}"
         return found
 
     def _scores(self, model: Model, jobs: Jobs, progress: Progress) -> tuple[np.ndarray, WeightedLabels]:
-        rows = [int(mask.sum()) for _, mask in jobs]
+        rows, model = [int(mask.sum()) for _, mask in jobs], replace(model, history=None)  # the rows have theirs
         scores, truths = zip(*self.run.map("gate", partial(score_prepared, model), jobs, rows, progress), strict=True)
         return np.concatenate(scores), WeightedLabels(*map(np.concatenate, zip(*truths, strict=True)))
 
     def _latencies(self, models: Mapping[str, Model]) -> dict[str, float]:
         columns = list(dict.fromkeys(name for model in models.values() for name in model.columns))
         sample: pa.Table = first_rows(self.splits.files["train"][::-1], columns, SINGLE_ROWS)
-        return gate.one_row_latencies(models, sample)
+        return gate.one_row_latencies({name: model.for_timing() for name, model in models.items()}, sample)
 
     def decide(self, challenger: Model, champion: Champion | None) -> Verdict:
         """If the champion can't be scored on these rows or labels, the challenger is judged as a first model."""

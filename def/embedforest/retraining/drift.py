@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from embedforest.datasets.parts import Part, field_name, matrix_of, packed_rows, table_of
 from embedforest.features.featuriser import Featuriser
 from embedforest.features.kinds.base import FieldKind
+from embedforest.features.kinds.history import SINCE_EVENT
 from embedforest.features.rows import Inputs
 from embedforest.reporting.tables import Row
 from embedforest.tables.columns import decoded
@@ -127,6 +128,9 @@ def _figures(featuriser: Featuriser, training: pa.Table, newest: pa.Table) -> li
             if not all(map(of_numbers.can_show_drift, parts)):
                 figures["psi"] = 0.0
             rows.append({"column": name, "kind": of_numbers.name} | figures)
+    for place, (part, name) in enumerate(inputs.history_sources, inputs.n_own_numbers):
+        if part == SINCE_EVENT:  # it shows a change in how busy the keys are, and settles soon after a log starts
+            rows.append({"column": name, "kind": "history"} | _number_figures(*(each[:, place] for each in numbers)))
     return rows + _vector_figures(featuriser, training, newest) if inputs.vector_kind.columns else rows
 
 

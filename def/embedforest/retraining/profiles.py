@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from embedforest.features.rows import Inputs
 from embedforest.retraining.window import Window
 from embedforest.spec import Data
-from embedforest.tables.columns import as_seconds
+from embedforest.tables.columns import as_seconds, as_strings
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.vectors import as_vectors
 
@@ -88,6 +88,8 @@ def _period(inputs: Inputs, name: str, table: pa.Table) -> Period:
     if kind := next((kind for kind in inputs.number_kinds if name in kind.columns), None):
         period = number_period(kind.values(table, name))
         return period if kind.keeps_scale else period._replace(size=None, spread=None)
+    if name not in inputs.fields:  # the history's time
+        return _field_period(as_strings(table[name], name), False)
     return _field_period(inputs.strings(table[name], inputs.fields.index(name)), name in inputs.category)
 
 

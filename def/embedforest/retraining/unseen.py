@@ -68,7 +68,7 @@ def rows_after(run: Run, splits: SplitFiles, prepared: Prepared, until: float) -
 def _hashes(prepared: Prepared, share: float, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Which rows are in the sample; and for those, a hash of the inputs, and one of the inputs and the row's place."""
     shard = read_shard(prepared.inputs, Folds(), part)
-    inputs = input_hashes(shard)
+    inputs = input_hashes(prepared.inputs, shard)
     sampled = uniform(inputs, 4) < share
     return sampled, inputs[sampled], (inputs ^ shard.units)[sampled]
 

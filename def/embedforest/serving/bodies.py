@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedforest.errors import InputError
+from embedforest.history.staleness import collecting
 from embedforest.model.model import Model
 from embedforest.tables.columns import as_table, is_list
 from embedforest.tables.names import match_columns, plain_name
@@ -27,6 +28,7 @@ class Answer(NamedTuple):
     content: bytes
     media_type: str
     rows: int
+    is_stale: bool = False  # whether the model's history was
 
 
 def _check_size(model: Model, rows: int) -> None:
@@ -95,7 +97,7 @@ def _shared_values(given: dict[str, Any], columns: Sequence[str]) -> dict[str, A
     return {name: given[found] for name, found in match_columns(list(given), wanted, "'shared'").items()}
 
 
-def _named_rows(rows: list[dict[str, Any]], columns: Sequence[str]) -> list[dict[str, Any]]:
+def named_rows(rows: list[dict[str, Any]], columns: Sequence[str]) -> list[dict[str, Any]]:
     """The rows with the model's names for their columns. Each row may spell them in its own way."""
     wanted, matches, named = set(columns), dict[tuple[str, ...], dict[str, str]](), []
     for number, row in enumerate(rows):
@@ -124,19 +126,25 @@ def _explanation(model: Model, rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {"columns": explained.columns} | arrays
 
 
-def _scored(model: Model, request: Any) -> dict[str, Any]:
+def request_rows(model: Model, request: Any, columns: Sequence[str]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A request's rows, and its shared values of these columns."""
     keys = [key for key in ROW_KEYS if key in request] if isinstance(request, dict) else []
     if len(keys) != 1:
         raise InputError(f"The body should be an object with exactly one of {', '.join(ROW_KEYS)}.")
     if not isinstance(shared := request.get("shared"), dict | None):
         raise InputError("'shared' should be an object with one value for each column.")
-    rows, columns = _records(keys[0], request[keys[0]]), model.columns
+    rows = _records(keys[0], request[keys[0]])
     _check_size(model, len(rows))
     shared = _shared_values(shared or {}, columns)
     if len(rows) * len(str(shared)) > MAX_EXPANDED_BYTES:
         raise InputError("The shared values are too large for so many rows. Send fewer rows.")
-    own = [name for name in columns if name not in shared]
-    rows, content = _named_rows(rows, own), dict[str, Any]()
+    return rows, shared
+
+
+def _scored(model: Model, request: Any) -> dict[str, Any]:
+    rows, shared = request_rows(model, request, model.columns)
+    own = [name for name in model.columns if name not in shared]
+    rows, content = named_rows(rows, own), dict[str, Any]()
     if _wants_explanation(request):
         content["explanation"] = _explanation(model, [row | shared for row in rows])
     if len(rows) <= FEW_ROWS:
@@ -149,12 +157,19 @@ def _scored(model: Model, request: Any) -> dict[str, Any]:
     return {"predictions": predictions} | content
 
 
-def answer_json(model: Model, body: bytes) -> Answer:
+def from_json(read: Callable[[Model, Any], dict[str, Any]], model: Model, body: bytes) -> dict[str, Any]:
     try:
-        content = _scored(model, _parsed(body))
+        return read(model, _parsed(body))
     except RecursionError:
         raise InputError("A value is nested too deeply. Send single values, or flat lists of IDs.") from None
-    return Answer(json.dumps(content, default=list).encode(), JSON, len(content["predictions"]))
+
+
+def answer_json(model: Model, body: bytes) -> Answer:
+    with collecting() as stale:
+        content = from_json(_scored, model, body)
+    if stale:
+        content["warnings"] = sorted(stale)
+    return Answer(json.dumps(content, default=list).encode(), JSON, len(content["predictions"]), bool(stale))
 
 
 def _is_compressed(message: pa.ipc.Message) -> bool:
@@ -185,7 +200,8 @@ def _expanded_bytes(array: pa.Array) -> int:
     return _expanded_bytes(array.values) if is_list(array.type) else 8 * len(array) + array.get_total_buffer_size()
 
 
-def answer_arrow(model: Model, body: bytes) -> Answer:
+def arrow_table(model: Model, body: bytes, columns_among: Callable[[list[str]], list[str]]) -> pa.Table:
+    """`columns_among` chooses the columns that will be read, given those that the stream has."""
     try:
         if any(map(_is_compressed, pa.ipc.MessageReader.open_stream(body))):
             raise InputError("The Arrow stream is compressed. Send it uncompressed, so that its size is known.")
@@ -194,13 +210,19 @@ def answer_arrow(model: Model, body: bytes) -> Answer:
         table.validate(full=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError, struct.error) as error:
         raise InputError(f"The body is not a valid Arrow stream: {error}") from None
-    table = as_table(table, model.columns)
-    if sum(_expanded_bytes(chunk) for name in model.columns for chunk in table[name].chunks) > MAX_EXPANDED_BYTES:
+    table = as_table(table, columns := columns_among(table.column_names))
+    if sum(_expanded_bytes(chunk) for name in columns for chunk in table[name].chunks) > MAX_EXPANDED_BYTES:
         raise InputError("The body's repeated values are too large for one request. Send fewer rows.")
-    scored, sink = pa.table(model.predict_columns(table)), pa.BufferOutputStream()
+    return table
+
+
+def answer_arrow(model: Model, body: bytes) -> Answer:
+    table = arrow_table(model, body, lambda _: model.columns)
+    with collecting() as stale:
+        scored, sink = pa.table(model.predict_columns(table)), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, scored.schema) as writer:
         writer.write_table(scored)
-    return Answer(sink.getvalue().to_pybytes(), ARROW, table.num_rows)
+    return Answer(sink.getvalue().to_pybytes(), ARROW, table.num_rows, bool(stale))
 
 
 ANSWERS: dict[str, Callable[[Model, bytes], Answer]] = {JSON: answer_json, ARROW: answer_arrow}

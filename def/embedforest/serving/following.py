@@ -20,11 +20,11 @@ class HeldBack(NamedTuple):
 class Follower:
     """`current` is replaced in one assignment, by a model that has already scored, so no request waits or fails."""
 
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, state: str | None = None) -> None:
+        self.location, self.state = location, state
         self.held_back: HeldBack | None = None
         newest = self._newest()
-        self.current = self._warmed(load(newest.location)), newest.version
+        self.current = self._warmed(load(newest.location, state=state)), newest.version
 
     def _newest(self) -> Pinned:
         if self.location.startswith(MLFLOW_SCHEMES):
@@ -33,9 +33,9 @@ class Follower:
 
     @staticmethod
     def _warmed(model: Model) -> Model:
-        blank = dict.fromkeys(model.columns)
-        model.predict_one(blank)
-        model.predict({name: [None] * 256 for name in blank})
+        blank, scorer = dict.fromkeys(model.columns), model.for_timing()
+        scorer.predict_one(blank)
+        scorer.predict({name: [None] * 256 for name in blank})
         return model
 
     def refresh(self) -> None:
@@ -46,7 +46,7 @@ class Follower:
             return
         if held and held.version == newest.version and unaccepted(held.changes, newest.accepted) == held.changes:
             return
-        model = load(newest.location)
+        model = load(newest.location, state=self.state)
         if changes := unaccepted(breaking_changes(self.current[0], model), newest.accepted):
             self.held_back = HeldBack(newest.version, changes)
         else:

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -21,8 +21,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from embedforest.errors import InputError
-from embedforest.serving import bodies
+from embedforest.errors import InputError, RunError
+from embedforest.model.model import Model
+from embedforest.serving import bodies, events
 from embedforest.serving.deadlines import TimedProtocol
 from embedforest.serving.following import Follower
 
@@ -48,6 +49,11 @@ class Service:
         self.seconds = prometheus_client.Histogram(
             "embedforest_request_seconds", "Time to answer a request.", buckets=LATENCY_BUCKETS, registry=registry
         )
+        self.events = prometheus_client.Counter("embedforest_events", "Events acknowledged.", registry=registry)
+        self.stale_rows = prometheus_client.Counter(
+            "embedforest_stale_rows", "Rows in requests that were scored from a stale history.", registry=registry
+        )
+        self.was_stale = False  # the last request that was scored
         self.failed_swaps = prometheus_client.Counter(
             "embedforest_failed_swaps", "Checks for a new model that failed.", registry=registry
         )
@@ -76,23 +82,44 @@ class Service:
             raise HTTPException(413, f"The body is over the limit of {self.max_body_bytes:,} bytes. Send fewer rows.")
         return b"".join(chunks)
 
-    async def score(self, request: Request) -> Response:
-        started = time.perf_counter()
+    async def _answer(
+        self, request: Request, answers: Mapping[str, Callable[[Model, bytes], bodies.Answer]], may_wait: bool
+    ) -> tuple[bodies.Answer, dict[str, str]]:
+        """With the headers to send. Work that `may_wait` for a disk or a network is kept off the event loop."""
         self._authorise(request)
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type not in bodies.ANSWERS:
             raise HTTPException(415, f"Content-Type must be one of {', '.join(bodies.ANSWERS)}.")
-        body, answer = await self._body(request), bodies.ANSWERS[media_type]
+        body, answer = await self._body(request), answers[media_type]
         model, version = self.follower.current
-        is_quick = len(body) <= INLINE_BYTES and b'"explain"' not in body
+        may_wait = may_wait or bool(model.history and model.live_history.is_remote)
+        is_quick = len(body) <= INLINE_BYTES and b'"explain"' not in body and not may_wait
         try:
-            scored = answer(model, body) if is_quick else await run_in_threadpool(answer, model, body)
+            answered = answer(model, body) if is_quick else await run_in_threadpool(answer, model, body)
         except InputError as error:
             raise HTTPException(400, str(error)[:MAX_MESSAGE_LENGTH]) from None
+        except RunError as error:
+            raise HTTPException(503, f"{error} Send the request again.") from None
         self.requests.labels("200").inc()
+        return answered, {"Model-Version": version}
+
+    async def observe(self, request: Request) -> Response:
+        taken, headers = await self._answer(request, events.OBSERVERS, may_wait=True)
+        self.events.inc(taken.rows)
+        return Response(taken.content, media_type=taken.media_type, headers=headers)
+
+    async def score(self, request: Request) -> Response:
+        started = time.perf_counter()
+        scored, headers = await self._answer(request, bodies.ANSWERS, may_wait=False)
+        if scored.is_stale:
+            headers["History-Stale"] = "true"
+            self.stale_rows.inc(scored.rows)
+            if not self.was_stale:
+                log.warning("Scoring from a stale history. Check that events and labels reach /events.")
+        self.was_stale = scored.is_stale
         self.rows.inc(scored.rows)
         self.seconds.observe(time.perf_counter() - started)
-        return Response(scored.content, media_type=scored.media_type, headers={"Model-Version": version})
+        return Response(scored.content, media_type=scored.media_type, headers=headers)
 
     async def refusal(self, _: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
@@ -107,6 +134,8 @@ class Service:
         content: dict[str, Any] = {"status": "ok", "version": self.follower.current[1]}
         if held := self.follower.held_back:
             content["held_back"] = {"version": held.version, "columns": list(held.changes)}
+        if (model := self.follower.current[0]).history:
+            content["history"] = model.live_history.status() | {"stale": self.was_stale}
         return _json_response(content)
 
     async def metrics(self, request: Request) -> Response:
@@ -120,6 +149,8 @@ class Service:
             version, held = follower.current[1], follower.held_back
             try:
                 follower.refresh()
+                if (model := follower.current[0]).history:
+                    model.live_history.refresh()  # so that an idle server's next request has little to catch up on
             except Exception as error:  # whatever went wrong, the present model must keep serving
                 self.failed_swaps.inc()
                 log.warning("Still serving version %s: %s", version, error)
@@ -147,6 +178,7 @@ class Service:
         routes = [
             *(Route(path, self.score, methods=["POST"]) for path in ("/invocations", "/predict")),
             *(Route(path, self.health) for path in ("/health", "/ping")),
+            Route("/events", self.observe, methods=["POST"]),
             Route("/metrics", self.metrics),
         ]
         handlers = {HTTPException: self.refusal, Exception: self.failure}
@@ -168,11 +200,14 @@ def serve(
     max_body_bytes: int,
     poll_seconds: float,
     timeout_seconds: float,
+    state: str | None = None,
 ) -> None:
     if not token and not _is_loopback(host):
         raise InputError(f"Serving on {host!r} reaches beyond this machine, so it needs a token. Set {TOKEN_VARIABLE}.")
     uvicorn.run(
-        Service(Follower(location), token or None, max_body_bytes).app(poll_seconds),
+        Service(Follower(location, state or events.default_state(location)), token or None, max_body_bytes).app(
+            poll_seconds
+        ),
         host=host,
         port=port,
         http=partial(TimedProtocol, seconds=timeout_seconds),  # type: ignore[arg-type]

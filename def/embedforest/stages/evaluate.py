@@ -1,5 +1,6 @@
 """The last stage: choose the served model on validation rows, time every model, and report on test rows."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -33,11 +34,12 @@ def _described(candidate: Candidate[AnyModel], figures: dict[str, Any], latency:
 
 def evaluate(run: Run, trained: Trained, sample: pa.Table, progress: Progress) -> tuple[Model, dict[str, Any]]:
     """The served model, and the report's part about models. Latency is timed on `sample`, which holds raw rows."""
+    history = trained.prepared.shipped_history()
 
     @cache
     def latency(candidate: Candidate[AnyModel]) -> dict[str, float]:
         with threadpool_limits(1):
-            return measure_latency(candidate.scorer, sample)
+            return measure_latency(replace(candidate.scorer, history=history), sample)
 
     candidates = Candidates(trained, run.pipeline.forest.rows)
     if (segment := run.pipeline.data.segment) and segment not in sample.column_names:
@@ -55,7 +57,7 @@ def evaluate(run: Run, trained: Trained, sample: pa.Table, progress: Progress) -
             points, sample_losses(trained.featurised, [truncated.scorer for _, truncated in points]), strict=True
         )
     ]
-    return choice.models[choice.served].scorer, {
+    return replace(choice.models[choice.served].scorer, history=history), {
         "served": choice.served,
         "models": {name: _described(candidate, figures[name], latency) for name, candidate in models.items()},
         "metric_rows": metric_rows,

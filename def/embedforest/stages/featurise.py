@@ -56,7 +56,7 @@ class Featurise(Stage[Featurised]):
         shard = shard_of(featuriser.inputs, self.features.folds, table)
         units = shard.labelled.groups if self.by_group else shard.units
         if self.lasting_roles and split == "train":
-            units = np.where(units == table["row"].to_numpy(), input_hashes(shard), units)
+            units = np.where(units == table["row"].to_numpy(), input_hashes(featuriser.inputs, shard), units)
         table = featurised_table(featuriser, table, shard.rows, shard.folds if split == "train" else None)
         if split != "train":
             return {split: write_part(folder, split, number, table)}

@@ -13,6 +13,7 @@ import numpy as np
 from embedforest.datasets import copies
 from embedforest.datasets.clock import clock_of
 from embedforest.datasets.digests import joined_digests
+from embedforest.datasets.history.training import training_history
 from embedforest.datasets.reading import FilesRead, Reader, unscaled_target
 from embedforest.datasets.sharding import plan_splits, write_shard
 from embedforest.datasets.shuffle import Shuffle, Spill, Stream, shard_rows_of
@@ -25,7 +26,7 @@ from embedforest.features.rows import Inputs
 from embedforest.runtime.progress import say
 from embedforest.runtime.run import Run
 from embedforest.runtime.stage import RowCount, Stage, Workspace
-from embedforest.spec import Data, Log
+from embedforest.spec import Data, History, Log
 from embedforest.tables.sources import SourceFile, partition_pieces
 from embedforest.tasks.target import Target
 
@@ -58,6 +59,7 @@ class Prepare(Stage[Prepared]):
     inputs: Inputs
     files: dict[str, list[SourceFile]]
     like: Prepared | None  # the same files in other columns: each row lands in the place that it has there
+    history: History | None  # only its limits are read here, and `inputs` has its rule
 
     def work(self, workspace: Workspace) -> Prepared:
         log, data, inputs, files, like = self.log, self.log.data, self.inputs, self.files, self.like
@@ -70,7 +72,9 @@ class Prepare(Stage[Prepared]):
         clock = clock_of(log, [file for found in files.values() for file in found])
         pattern_rate, each = copies.SAMPLE_ROWS / sum(sizes), sum(sizes) // shuffle.shards
         read = Reader(log, inputs, like.inputs if like else inputs, clock, shuffle, shard_rows, pattern_rate)
-        jobs = [(number, *job) for number, job in enumerate(partitioned)]
+        pieces = [job for _, job in partitioned]
+        histories, history = training_history(workspace, log, inputs, self.history, pieces, shard_rows, clock)
+        jobs = [(number, *job, histories[number]) for number, job in enumerate(partitioned)]
         found = [FilesRead(*result) for result in workspace.resumable_map("read", read, jobs, sizes)]
         if not (spills := [spill for job in found for spill in job.spills]):
             raise InputError(f"{data.train} has no rows with a label in column {data.label!r}.")
@@ -107,8 +111,10 @@ class Prepare(Stage[Prepared]):
             by_time=data.time is not None,
             test_digests=joined_digests(result["digests"] for result in results),
             totals=sums["totals"].tolist(),
+            history=history,
         )
 
 
 def prepare(run: Run, inputs: Inputs, files: dict[str, list[SourceFile]], like: Prepared | None = None) -> Prepared:
-    return Prepare(run.pipeline.log, inputs, files, like).run(run, "prepare")
+    history = None if like else run.pipeline.features.history
+    return Prepare(run.pipeline.log, inputs, files, like, history).run(run, "prepare")

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedforest import storage
 from embedforest.datasets.canonical import LOGGED, training_only_name
 from embedforest.datasets.parts import Part, packed_rows, parts_of, total_rows, weighted_labels_of, write_part
 from embedforest.datasets.shards import read_sample
@@ -172,6 +173,8 @@ class SetAside(Stage[Prepared]):
             name: dict(zip(values.names[:MAX_REPORTED], (biases[1:] * target.scale).tolist(), strict=False))
             for name, values, biases in zip(self.columns, *effects, strict=True)
         }
+        if prepared.history:
+            storage.write_arrays(f"{workspace.folder}/history.npz", prepared.arrays("history"))
         return replace(
             prepared,
             rows_used={"effects": RowCount(len(sample), total_rows(train))},

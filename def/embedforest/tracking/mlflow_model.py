@@ -3,6 +3,7 @@
 So it uses only public names, which later releases keep.
 """
 
+import os
 from typing import Any
 
 from mlflow.models import set_model
@@ -15,7 +16,7 @@ class EmbedForestModel(PythonModel):
     _skip_type_hint_validation = True
 
     def load_context(self, context: Any) -> None:
-        self.model = embedforest.load(context.artifacts["model"])
+        self.model = embedforest.load(context.artifacts["model"], state=os.environ.get("EMBEDFOREST_STATE"))
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         """Without annotations, since MLflow would validate the input against them."""

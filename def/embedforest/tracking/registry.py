@@ -75,12 +75,19 @@ def download_artifact(run_id: str, path: str, folder: str, what: str) -> str:
         return str(mlflow.MlflowClient().download_artifacts(run_id, path, folder))
 
 
-def load(location: str | os.PathLike[str]) -> Model:
-    """The model at a path, an `s3://` URL or an MLflow URI such as `models:/name@alias`."""
+def load(location: str | os.PathLike[str], *, state: str | os.PathLike[str] | None = None) -> Model:
+    """The model at a path, an `s3://` URL or an MLflow URI such as `models:/name@alias`.
+
+    `state` is a folder or a `redis://` URL that keeps the events which a model with `features.history` observes.
+    """
     if os.fspath(location).startswith(MLFLOW_SCHEMES):
         with tempfile.TemporaryDirectory() as scratch:
-            return load_model(download(os.fspath(location), scratch))
-    return load_model(storage.absolute(location))
+            model = load_model(download(os.fspath(location), scratch))
+    else:
+        model = load_model(storage.absolute(location))
+    if state and model.history:
+        model.live_history.keep_in(os.fspath(state))
+    return model
 
 
 class Pinned(NamedTuple):

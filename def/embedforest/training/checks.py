@@ -13,6 +13,7 @@ from embedforest.tables.names import match_columns
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import SourceFile, check_columns, find_files
 from embedforest.training.column_typing import announce_kinds, type_columns
+from embedforest.training.history_rule import with_history_columns
 from embedforest.training.input_rules import choose_inputs
 
 Files = dict[str, list[SourceFile]]
@@ -48,6 +49,9 @@ def check_pipeline(pipeline: Pipeline, files: Files | None = None) -> tuple[Pipe
         changes = {"data": settings["data"] | roles, "features": settings["features"] | kinds}
         pipeline = load_pipeline(settings | changes)
         check_columns(every_file, pipeline.columns)
+    if history := pipeline.features.history:
+        check_columns(every_file, history.columns)
+        pipeline = with_history_columns(pipeline)
     check_settings(pipeline.forest)
     if pipeline.features.pretrained:
         if not pipeline.features.text:

@@ -18,6 +18,7 @@ from embedforest.tables.listing import partition_values
 from embedforest.tables.names import match_columns
 from embedforest.tables.sampling import spread_sample
 from embedforest.tables.sources import SourceFile, naming
+from embedforest.training.history_rule import choose_history
 
 
 def _stored_types(names: Sequence[str], files: Sequence[SourceFile]) -> dict[str, set[pa.DataType | None]]:
@@ -58,6 +59,7 @@ def choose_inputs(pipeline: Pipeline, training: Sequence[SourceFile], every_file
     rules["monotone"] = {name: 1 if direction == "increasing" else -1 for name, direction in monotone.items()}
     rules["precise"] = [name for name in rules["precise"] if name not in monotone]  # a remainder is a sawtooth
     rules["counts_effects"] = bool(pipeline.features.training_only)
+    rules["history"] = choose_history(pipeline, rules["lists"], training, every_file)
     if cased := [name for name in pipeline.features.category if name not in rules["caseless"]]:
         say(f"IDs that differ only in letter case are kept apart in {', '.join(cased)}.")
     header = data.header or next((file.text.schema.names for file in training if file.text and file.headerless), [])

@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from embedforest import storage
 from embedforest.datasets.stage_outputs import (
     FACTORS,
@@ -38,7 +40,8 @@ from embedforest.stages.prepare import prepare
 from embedforest.stages.refine import refine_forests
 from embedforest.stages.segments import train_segments
 from embedforest.stages.set_aside import set_aside
-from embedforest.tables.sources import first_rows
+from embedforest.tables.sampling import spread_sample
+from embedforest.tables.sources import SourceFile, first_rows
 from embedforest.tracking.results import log_training
 from embedforest.tracking.tracker import tracked
 from embedforest.training.checks import Files, check_pipeline
@@ -89,9 +92,15 @@ def open_run(pipeline: Pipeline, out: str) -> Iterator[Run]:
         read_arrays_once.cache_clear()
 
 
+def _raw_sample(files: list[SourceFile], inputs: Inputs) -> pa.Table:
+    if inputs.history:  # the log's first rows have none
+        return spread_sample(files, inputs.columns, typed=False)[-LATENCY_ROWS:]
+    return first_rows(files, inputs.columns, LATENCY_ROWS)
+
+
 def conclude(run: Run, trained: Trained, files: Files) -> tuple[Model, dict[str, Any]]:
     """Choose the served model, and save it and its report in the run's folder."""
-    sample = first_rows(files["train"], trained.prepared.inputs.columns, LATENCY_ROWS)
+    sample = _raw_sample(files["train"], trained.prepared.inputs)
     model, results = run.step("evaluate", partial(evaluate, run, trained, sample))
     report = _report(run, trained, results)
     model = run.step("save", lambda _: save_inspected(run.out, model, trained.prepared, report, sample))
@@ -115,6 +124,7 @@ def _report(run: Run, trained: Trained, results: dict[str, Any]) -> dict[str, An
         "rows_without_label": prepared.rows_without_label,
         "test_digests": prepared.test_digests,
         "repeated_rows": prepared.repeated_rows,
+        "history": prepared.history,
         "forest_rows": {engine: run.rows_used[engine] for engine in trained.forests},
         "rows_used": dict(run.rows_used),
         **results,

@@ -39,6 +39,7 @@ class ReadingRules:
         default_factory=dict
     )  # by column: 1 if the score rises, -1 if it falls
     counts_effects: bool = False  # each key's counting features end with its usual effect: see `stages/set_aside.py`
+    history: dict[str, Any] | None = None  # a `HistoryRule`
     # For every other kind, by its name: its columns, each with the rule that `Kind.rule` chose.
     added: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 

@@ -70,7 +70,9 @@ def _contributions(model: Model, sample: pa.Table) -> tuple[int, list[tuple[str,
     n_rows = min(EXPLAINED_ROWS, EXPLAINED_NODE_ROWS // max(len(model.forest.nodes.left), 1), sample.num_rows)
     if n_rows < FEWEST_EXPLAINED_ROWS:
         return 0, []
-    sizes = np.abs(model.explain(sample.slice(0, n_rows)).contributions).reshape(n_rows, len(model.columns), -1)
+    sizes = np.abs(model.for_timing().explain(sample.slice(0, n_rows)).contributions).reshape(
+        n_rows, len(model.columns), -1
+    )
     return n_rows, sorted(zip(model.columns, sizes.mean(axis=(0, 2)).tolist(), strict=True), key=lambda each: -each[1])
 
 
