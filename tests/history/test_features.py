@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -15,6 +16,7 @@ from embedforest.runtime.executor import Executor
 from embedforest.runtime.run import Run
 from embedforest.spec import load_pipeline
 from embedforest.stages.prepare import prepare as prepare_stage
+from embedforest.stages.set_aside import set_aside
 from embedforest.training.checks import check_pipeline
 from tests.conftest import prepared_run
 from tests.history.conftest import (
@@ -226,3 +228,47 @@ def test_a_wrong_clock_neither_hides_a_stopped_feed_nor_opens_a_gap(tmp_path):
         features_of(history, log)
     with pytest.warns(StaleHistoryWarning):
         features_of(history, moved(log[-1:], 10))
+
+
+def test_clicks_among_impressions_are_a_share_and_training_only_columns_keep_the_state(tmp_path):
+    rng, log = np.random.default_rng(2), card_log(800, 20)
+    shown = rng.integers(1, 9, size=800)
+    clicks = rng.binomial(shown, 0.2)
+    log = log.set_column(4, "y", [clicks]).append_column("shown", [shown]).append_column("slot", [shown % 3])
+    features = {"numeric": ["amount"], "training_only": ["slot"], "history": FEATURES["history"] | HALF_LIVES}
+    run, prepared = prepared_run(tmp_path, log, features, time="at", impressions="shown", label_delay=DELAY)
+    shipped = set_aside(run, prepared).shipped_history()
+    live = empty_history(shipped)
+    live.observe(log)
+    expected = plain_features(log.set_column(4, "y", [clicks / shown]), log, shipped.rule)
+    for history in (shipped, live):
+        assert_same_features(features_of(history, log), expected)
+
+
+@pytest.mark.parametrize("setting", [{"monotone": {"amount": "increasing"}}, {"training_only": ["shop"]}])
+def test_a_column_that_the_history_reads_takes_no_promise_about_the_score(setting):
+    with pytest.raises(InputError, match=r"'(amount|shop)', so features\.history can't"):
+        load_pipeline({"data": {"train": "log", "label": "y", "time": "at"}, "features": FEATURES | setting})
+
+
+@pytest.mark.parametrize(
+    ("spell", "data"),
+    [
+        (lambda seconds: seconds - START, {}),
+        (lambda seconds: seconds * 1_000, {}),
+        (
+            lambda seconds: pc.strftime(pa.array(seconds, pa.timestamp("s")), "%d/%m/%Y %H:%M"),
+            {"time_format": "%d/%m/%Y %H:%M"},
+        ),
+    ],
+)
+def test_one_row_reads_a_time_as_a_table_does(spell, data, tmp_path):
+    plain = card_log(400, 20)
+    log = plain.set_column(0, "at", [spell(seconds_of(plain))])
+    features = {"numeric": ["amount"], "history": FEATURES["history"]}
+    history = prepared_run(tmp_path, log, features, time="at", label_delay=DELAY, **data)[1].shipped_history()
+    expected = plain_features(plain, plain, history.rule)
+    assert_same_features(features_of(history, log), expected)
+    for row, own in zip(log[-20:].to_pylist(), expected[-20:], strict=True):
+        history.describe_one(packed := history.inputs.pack_one(row), row["at"])
+        assert_same_features(packed.numbers[0, history.inputs.n_own_numbers :], own)

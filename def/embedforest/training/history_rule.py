@@ -11,6 +11,7 @@ from embedforest.datasets.clock import clock_of
 from embedforest.errors import InputError
 from embedforest.features.kinds.history import HistoryRule
 from embedforest.history.events import EventTime
+from embedforest.runtime.progress import say
 from embedforest.spec import Pipeline
 from embedforest.tables.columns import time_values
 from embedforest.tables.sampling import spread_sample
@@ -46,6 +47,8 @@ def choose_history(
         return None
     if wrong := [name for name in settings.keys if name in lists]:
         raise InputError(f"Column {wrong[0]!r} holds lists, but features.history.keys needs one ID a row. Remove it.")
+    if not data.label_delay:
+        say("History: data.label_delay is 0, so a row sees every earlier row's label. If labels come later, set it.")
     half_lives = sorted({half_life.total_seconds() for half_life in settings.half_lives})
     rule = HistoryRule(
         keys=settings.keys,
