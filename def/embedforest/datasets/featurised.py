@@ -36,7 +36,7 @@ def featurised_table(
         featuriser.encode(rows.take(block), None if fold_tables is None else fold_tables[block])[1:] for block in blocks
     ]
     ids, bin_indices, linear = map(np.concatenate, zip(*encoded, strict=True))
-    kept = [*map(field_name, range(featuriser.inputs.n_bags)), *LABEL_COLUMNS, "segment", "time"]
+    kept = [*map(field_name, range(featuriser.inputs.n_bags)), *LABEL_COLUMNS, "segment", "time", "effects"]
     columns = {name: table[name] for name in kept if name in table.column_names}
     return table_of(columns | {"ids": ids, "bin_indices": bin_indices, "linear": linear})
 

@@ -1,5 +1,6 @@
 """Mixing models' raw scores and calibrating the mix, on validation rows."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from embedforest.tasks.target import Target, WeightedLabels, group_numbers
 FOLDS, RESAMPLES, BLOCKS = 5, 200, 500
 PERIODS = 20
 STEPS = 5  # weights are tried in fifths
+SLOPES = (0.25, 4)  # the least and the most that calibration gives a score
 MIN_WEIGHT = 0.05  # a smaller weight becomes 0, so that the model needn't be served
 
 
@@ -95,15 +97,20 @@ def fit_blend(judge: Judge, scores: list[np.ndarray], mixes: np.ndarray) -> Blen
     return Blend(mix, float(mix @ levels), before)
 
 
-def _calibration(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> np.ndarray:
-    if target.by_group or not labelled.weights.any():
-        return np.array([1.0, 0.0])
-    share = labelled.weights / labelled.weights.sum(dtype=np.float64)
+def fit_slopes(
+    target: Target, scores: np.ndarray, labelled: WeightedLabels, bounds: Sequence[tuple[float, float]]
+) -> np.ndarray:
+    """A slope within its bounds for each of the scores, (scores, rows, outputs), and then a bias, for their sum."""
+    share = labelled.weights / (labelled.weights.sum(dtype=np.float64) or 1)
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        moved = point[0] * raw + point[1]
+        moved = np.tensordot(point[:-1], scores, 1) + point[-1]
         errors = target.row_gradients(moved, labelled.labels, labelled.groups, share)
-        gradient = [(errors * raw).sum(), errors.sum()]
-        return float(share @ target.row_losses(moved, labelled.labels, labelled.groups)), np.array(gradient)
+        gradient = np.append(np.tensordot(scores, errors, 2), errors.sum())
+        return float(share @ target.row_losses(moved, labelled.labels, labelled.groups)), gradient
 
-    return minimize(objective, [1.0, 0.0], jac=True, bounds=[(0.25, 4), (None, None)], tol=1e-8).x
+    return minimize(objective, [1.0] + [0.0] * len(scores), jac=True, bounds=[*bounds, (None, None)], tol=1e-8).x
+
+
+def _calibration(target: Target, raw: np.ndarray, labelled: WeightedLabels) -> np.ndarray:
+    return np.array([1.0, 0.0]) if target.by_group else fit_slopes(target, raw[None], labelled, [SLOPES])

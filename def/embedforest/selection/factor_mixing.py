@@ -2,6 +2,8 @@
 
 A model's score S is mixed with the machine's whole score, and with S plus the machine's products of vectors. The last
 suits a log in which the trees learned what the machine can't, such as texts, and missed the interactions.
+
+With training-only columns, a share of the predicted placement is added last: see `stages/factors.py`.
 """
 
 from dataclasses import replace
@@ -11,10 +13,10 @@ import numpy as np
 from embedforest.datasets.parts import matrix_of
 from embedforest.datasets.stage_outputs import FACTORS
 from embedforest.model.model import Model
-from embedforest.selection.blending import MIN_WEIGHT, fit_blend, mean_mixes
+from embedforest.selection.blending import MIN_WEIGHT, SLOPES, fit_blend, fit_slopes, mean_mixes
 from embedforest.selection.candidates import Candidate, Candidates
 
-PRODUCTS = "factor_products"
+PRODUCTS, PLACEMENT = "factor_products", "placement"
 
 
 class FactorMixer:
@@ -23,8 +25,11 @@ class FactorMixer:
         self._term = term = factors.term() if factors else None
         self._mixed: dict[Candidate[Model], Candidate[Model]] = {}
         self.alone: dict[str, Candidate[Model]] = {}  # the machine by itself, if the run has one
+        rows = matrix_of(candidates.rows, "ids", np.int32), matrix_of(candidates.rows, "bin_indices", np.uint8)
+        self._placement = placement = candidates.trained.placement.term() if candidates.trained.placement else None
+        if placement:
+            self._placed = placement.score_encoded(*rows)
         if term:
-            rows = matrix_of(candidates.rows, "ids", np.int32), matrix_of(candidates.rows, "bin_indices", np.uint8)
             self._whole, self._products = term.score_encoded(*rows), term.weighted(0, 1).score_encoded(*rows)
             blend = fit_blend(candidates.judge, [self._whole], mean_mixes(1))
             empty, slope = candidates.parts.model({}, blend.bias), blend.weights.item()
@@ -34,12 +39,12 @@ class FactorMixer:
 
     def leave_out(self) -> None:
         """From now on, models stay as they are."""
-        self._term, self._mixed = None, {}
+        self._term, self._placement, self._mixed = None, None, {}
 
     def __call__(self, start: Candidate[Model]) -> Candidate[Model]:
         """The mix, or `start` if that is no worse."""
         if start not in self._mixed:
-            mixed = self._mix(start)
+            mixed = self._with_placement(self._mix(start))
             self._mixed[start] = replace(mixed, hardened=self(start.hardened)) if start.hardened else mixed
         return self._mixed[start]
 
@@ -57,3 +62,20 @@ class FactorMixer:
         weights = {name: own * weight for name, weight in start.weights.items()} | {FACTORS: whole, PRODUCTS: added}
         curves = [*start.curves, FACTORS] if start.curves else []
         return replace(start, scorer=model, raw=blend.of(scores), losses=losses, weights=weights, curves=curves)
+
+    def _with_placement(self, start: Candidate[Model]) -> Candidate[Model]:
+        """Its weight is never negative, which keeps a monotone score so."""
+        if not self._placement:
+            return start
+        candidates, scores = self._candidates, np.array([start.raw, self._placed], np.float64)
+        slope, weight, bias = fit_slopes(candidates.target, scores, candidates.labelled, [SLOPES, (0, 4)]).tolist()
+        if weight < MIN_WEIGHT:
+            return start
+        model, raw = start.scorer.scaled(slope, bias), slope * start.raw + weight * self._placed + bias
+        return replace(
+            start,
+            scorer=replace(model, terms=(*model.terms, self._placement.scaled(weight))),
+            raw=raw,
+            losses=candidates.judge.losses(raw) + candidates.flattery(start),
+            weights={name: slope * each for name, each in start.weights.items()} | {PLACEMENT: weight},
+        )

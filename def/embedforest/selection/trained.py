@@ -43,6 +43,7 @@ class Trained:
     refined: dict[str, Refined] = field(default_factory=dict)  # by engine
     segments: Segments | None = None
     factors: Factors | None = None
+    placement: Factors | None = None  # see `fit_placement`
     terms: dict[str, Term] = field(default_factory=dict)  # by name: terms that are each a whole model of the label
 
 

@@ -36,6 +36,7 @@ from embedforest.runtime.run import Run
 from embedforest.runtime.stage import RowCount, Stage, Workspace
 from embedforest.runtime.worker_group import WorkerGroup
 from embedforest.tasks.levels import StoppingLoss
+from embedforest.tasks.regression import Regression
 from embedforest.tasks.target import WeightedLabels
 
 MAX_CATEGORIES, MAX_NUMBERS = 40, 24
@@ -83,10 +84,6 @@ def _read_values(columns: np.ndarray, parts: list[Part], n_numbers: int) -> tupl
     return groups, values
 
 
-def _labels(parts: list[Part]) -> WeightedLabels:
-    return weighted_labels_of(*(part.read(LABEL_COLUMNS) for part in parts))
-
-
 @dataclass(frozen=True)
 class FitFactors(Stage[Factors]):
     settings: spec.Factors
@@ -94,15 +91,24 @@ class FitFactors(Stage[Factors]):
     prepared: Prepared
     features: FittedFeatures
     featurised: Featurised
+    of_effects: bool = False  # it predicts the training-only columns' effect, not the label
+
+    def _labels(self, parts: list[Part]) -> WeightedLabels:
+        labelled = weighted_labels_of(*(part.read(LABEL_COLUMNS) for part in parts))
+        if not self.of_effects:
+            return labelled
+        effects = np.concatenate([matrix_of(part.read(["effects"]), "effects", np.float32)[:, 0] for part in parts])
+        return labelled._replace(labels=effects, weights=np.ones_like(effects))
 
     def _fit(self, parts: list[Part], progress: Progress) -> tuple[FactorTerm, list[float]]:
-        inputs, target, n_numbers = self.prepared.inputs, self.prepared.target, len(self.prepared.inputs.number_names)
+        inputs, target = self.prepared.inputs, Regression() if self.of_effects else self.prepared.target
+        n_numbers = len(inputs.number_names)
         columns, valid_parts = self._columns, first_parts(stopping_parts(self.featurised), VALID_ROWS)
         groups, values = _read_values(columns, parts, n_numbers)
         columns[:, SIZE] = values.max(axis=1) + 1
         columns[:, FIRST_BIAS] = np.cumsum(columns[:, SIZE]) - columns[:, SIZE]
         valid = list(map(np.concatenate, zip(*(_encoded(part, n_numbers) for part in valid_parts), strict=True)))
-        stopping = StoppingLoss(target, _labels(valid_parts), WorkerGroup().sum, self.prepared.by_time)
+        stopping = StoppingLoss(target, self._labels(valid_parts), WorkerGroup().sum, self.prepared.by_time)
         curve, rows = list[float](), total_rows(parts)
 
         def valid_loss(fitted: Fitted) -> float:
@@ -110,8 +116,8 @@ class FitFactors(Stage[Factors]):
             progress(FACTORS, len(curve) * rows, (len(curve) + 1) * rows)
             return curve[-1]
 
-        base, loss = target.base_score(np.array(self.prepared.totals)).item(), QuadraticLoss(target, _labels(parts))
-        signs = inputs.monotone_numbers
+        base = 0.0 if self.of_effects else target.base_score(np.array(self.prepared.totals)).item()
+        loss, signs = QuadraticLoss(target, self._labels(parts)), inputs.monotone_numbers
         monotone = {k: signs[number] for k, number in enumerate(columns[:, NUMBER].tolist()) if number in signs}
         fitted = fit_machine(values, columns[:, SIZE], loss, base, valid_loss, self.settings.pairs, self.seed, monotone)
         return FactorTerm.of(columns, groups, *fitted), curve
@@ -142,3 +148,11 @@ def fit_factors(run: Run, prepared: Prepared, features: FittedFeatures, featuris
     ):
         return None
     return FitFactors(pipeline.factors, pipeline.seed, prepared, features, featurised).run(run, "factors")
+
+
+def fit_placement(run: Run, prepared: Prepared, features: FittedFeatures, featurised: Featurised) -> Factors | None:
+    """A machine that predicts where the log showed a row, and so learns what the earlier ranker knew."""
+    if not (prepared.set_aside and len(_columns(prepared.inputs, features.vocabulary_sizes))):
+        return None
+    stage = FitFactors(run.pipeline.factors, run.pipeline.seed, prepared, features, featurised, of_effects=True)
+    return stage.run(run, "placement")

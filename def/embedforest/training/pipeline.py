@@ -31,7 +31,7 @@ from embedforest.sizing.size_estimate import guessed_size_estimate, known_size_e
 from embedforest.spec import Pipeline, load_pipeline
 from embedforest.stages.embed import embed
 from embedforest.stages.evaluate import evaluate
-from embedforest.stages.factors import fit_factors
+from embedforest.stages.factors import fit_factors, fit_placement
 from embedforest.stages.featurise import featurise
 from embedforest.stages.fit_features import fit_features
 from embedforest.stages.forest import train_forest
@@ -171,4 +171,5 @@ def train_stages(
     trained = Trained(prepared, features, featurised, network, embedded, forests)
     trained = replace(trained, refined=refine_forests(run, trained))
     segments = train_segments(run, trained)
-    return replace(trained, segments=segments, factors=fit_factors(run, prepared, features, featurised))
+    factors, placement = (fit(run, prepared, features, featurised) for fit in (fit_factors, fit_placement))
+    return replace(trained, segments=segments, factors=factors, placement=placement)
