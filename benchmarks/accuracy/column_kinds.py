@@ -19,7 +19,7 @@ from scipy.special import logit
 
 from benchmarks.accuracy.click_peers import log_loss, stopping_early
 from benchmarks.accuracy.kind_logs import next_film_log, sequence_log, vector_log, write_set
-from benchmarks.accuracy.losses import ours
+from benchmarks.accuracy.pretrained import compared
 from embedforest.reporting.tables import print_table
 
 VECTOR_ROWS, SEQUENCE_ROWS = 50_000, 200_000
@@ -31,7 +31,8 @@ GENERATED = {
     "interests": partial(sequence_log, "interests", SEQUENCE_ROWS),
     "unrelated": partial(sequence_log, "unrelated", SEQUENCE_ROWS, n_items=400),
 }
-DIN_SETTINGS = ((16, 3), (16, 20))  # the embeddings' width, and the precision of their Gaussian prior
+DIN_SETTINGS = ((0.3, False), (0.3, True), (3, False))  # the precision of the embeddings' prior, and softmax attention
+DIN_WIDTH = 16
 
 
 def catboost(frames, features):
@@ -52,6 +53,7 @@ def din(frames, features):
     from deepctr_torch.inputs import DenseFeat, SparseFeat, VarLenSparseFeat
     from deepctr_torch.models import DIN
 
+    torch.set_flush_denormal(True)  # weights that have decayed to subnormal numbers would slow it down
     n_items = 2 + max(max(frame["item_id"].max(), frame["recent_items"].explode().dropna().max()) for frame in frames)
     longest, numbers = frames[0]["recent_items"].map(len).max(), features.get("numeric", [])
     labels = [frame["y"].to_numpy(np.float32) for frame in frames]
@@ -63,10 +65,15 @@ def din(frames, features):
 
     inputs, targets = [*map(matrix, frames)], torch.tensor(labels[0])
 
-    def fit(width, penalty):
-        listed = SparseFeat("hist_item", int(n_items), width, embedding_name="item")
-        columns = [SparseFeat("item", int(n_items), width), *map(DenseFeat, numbers)]
-        model = DIN([*columns, VarLenSparseFeat(listed, longest, length_name="length")], ["item"], init_std=0.05)
+    def fit(penalty, softmax):
+        listed = SparseFeat("hist_item", int(n_items), DIN_WIDTH, embedding_name="item")
+        columns = [SparseFeat("item", int(n_items), DIN_WIDTH), *map(DenseFeat, numbers)]
+        model = DIN(
+            [*columns, VarLenSparseFeat(listed, longest, length_name="length")],
+            ["item"],
+            att_weight_normalization=softmax,
+            init_std=0.05,
+        )
         tables = [each for name, each in model.named_parameters() if "embedding_dict" in name]
         rest = [each for name, each in model.named_parameters() if "embedding_dict" not in name]
         groups = [{"params": tables, "weight_decay": penalty / len(targets), "lr": 0.01}, {"params": rest}]
@@ -108,23 +115,6 @@ def peer_result(folder, features):
     return json.loads(cache.read_text())
 
 
-def our_results(folder, table, features, data):
-    """With the setting, and without it: the sequence as a plain list, or the vectors left out."""
-    without = features | {
-        "vector": [],
-        "sequence": {},
-        "category": [*features["category"], *features.get("sequence", ())],
-    }
-    write_set(folder / "without", table, without, **data)
-    found = {}
-    for prefix, own in (("", folder), ("without: ", folder / "without")):
-        report = ours(own, own / "out", 0)
-        served = report["models"][report["served"]]
-        figures = {"loss": served["loss"], "s": report["cpu_seconds"], "batch µs": served["latency"]["batch_us"]}
-        found |= {prefix + k: v for k, v in (figures | {"one row µs": served["latency"]["one_row_p50_us"]}).items()}
-    return found
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", type=Path)
@@ -144,7 +134,7 @@ def main():
         write_set(folder, table, features, **data)
         row = {"set": name} | peer_result(folder, features)
         if not options.only_peers:
-            row |= our_results(folder, table, features, data)
+            row |= compared([folder], folder / "test.parquet")[0]
         if "chance" in (test := pd.read_parquet(folder / "test.parquet")):
             row["best possible"] = log_loss(logit(test["chance"].to_numpy()), test["y"].to_numpy())
         rows.append(row)

@@ -8,7 +8,6 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from benchmarks.accuracy.kind_logs import list_column
-from scipy.special import softmax
 
 from embedforest import InputError
 from embedforest.features.derived.projection import CENTROIDS, COMPONENTS, Projection, projection_shapes
@@ -94,14 +93,16 @@ def test_the_projection_matches_numpy():
     arrays = {
         name: rng.normal(0, 0.1, shape).astype(kind) for name, (kind, *shape) in projection_shapes(lengths, 2).items()
     }
-    projection = Projection(**arrays | {"lengths": np.array(lengths)})
+    projection = Projection(**arrays | {"lengths": np.array(lengths), "used": np.ones(6, bool)})
     row, out = rng.normal(size=85).astype(np.float32), np.empty((1, 76 + 6 * 2), np.float32)
     projection.project(row[None], np.zeros(1, np.int64), out, 0, 76)
 
     vectors, centred = np.split(row, [40, 80]), np.split(row - projection.centres, [40, 80])
     components = [each @ axes for each, axes in zip(centred, np.split(projection.axes, [40, 80]), strict=True)]
     centroids = projection.centroids.reshape(3, COMPONENTS, CENTROIDS)
-    memberships = [softmax(components[v] @ centroids[v] + projection.centroid_biases[v]) for v in range(3)]
+    nearness = [components[v] @ centroids[v] + projection.centroid_biases[v] for v in range(3)]
+    powers = [(1 + (each - each.max()) / 8).clip(0) ** 8 for each in nearness]
+    memberships = [each / each.sum() for each in powers]
     cosine, centred_cosine = (a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b, _ in (vectors, centred))
     own = [[np.linalg.norm(vectors[v]), *(components[v] if v < 2 else vectors[v])] for v in range(3)]
     similarities = [cosine, centred_cosine, vectors[0] @ vectors[1], np.linalg.norm(vectors[0] - vectors[1])]

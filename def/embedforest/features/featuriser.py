@@ -171,6 +171,7 @@ class Featuriser:
         n_texts, n_bags, sorts = len(self.inputs.text), self.inputs.n_bags, self.inputs.sorts_lists
         bin_counts = count_bins(self.label_free_edges)
         bin_counts[self.unbinned_numbers] = _ONE_TERM
+        bin_counts[[k for k in range(len(bin_counts)) if self.layout.columns[k].role == "fitted"]] = _ONE_TERM
         n_derived = len(self.layout.derived.label_free)
         return Tables(
             n_texts, n_bags, sorts, self.n_label_free, self.n_columns, n_derived, self.n_linear, bin_counts, **arrays

@@ -4,9 +4,10 @@ from dataclasses import replace
 from operator import attrgetter
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import OptimizeResult, minimize
 
 from embedforest.datasets.parts import first_parts, total_rows
+from embedforest.features import linear
 from embedforest.features.derived.base import Deriver
 from embedforest.features.derived.derived import Derived, joined
 from embedforest.features.featuriser import Featuriser
@@ -18,6 +19,7 @@ from embedforest.fitting.words import fit_words
 
 WEIGHED_VALUES = 1 << 21  # rows x outputs
 MAX_WEIGHT = 2.0
+MIN_GAIN = 10.0  # chi-squared: a score that adds less to the others is not served
 
 
 def fit_derived(
@@ -50,16 +52,23 @@ def with_weighed_scores(training: TrainingRows, featuriser: Featuriser, derived:
     sparse = np.concatenate([featuriser.encode(each.rows, each.folds).linear for each in sample.blocks()]) - base
     own = np.concatenate([derived.scores(each.rows, each.folds) for each in sample.blocks()])
     scores = np.stack([np.ones_like(sparse), sparse, *own.transpose(1, 0, 2)], dtype=np.float64)
-    weights = weights / max(weights.sum(), 1e-30)
+    weights, is_number = weights / (weights.mean() or 1), target.link == linear.IDENTITY
 
     def loss(mix: np.ndarray) -> float:
-        return float(target.row_losses(base + np.tensordot(mix, scores, 1), labels, groups) @ weights)
+        raw = base + np.tensordot(mix, scores, 1)
+        return target.row_losses(raw, labels, groups) @ weights / len(weights)
 
-    start = np.array([0, *[0.5] * (len(scores) - 1)])
-    bounds = [(None, None) if target.has_level else (0, 0), *[(0, MAX_WEIGHT)] * (len(scores) - 1)]
-    # Rounded, they tell nothing of one row's label.
-    bias, sparse_weight, *score_weights = minimize(loss, start, bounds=bounds, tol=1e-7).x.round(2).tolist()
-    derived = replace(
-        derived, score_weights=np.array(score_weights, np.float32), score_bias=np.full_like(derived.score_bias, bias)
-    )
+    def best_mix(used: np.ndarray) -> OptimizeResult:
+        bounds = [(None, None) if target.has_level else (0, 0), *((0, MAX_WEIGHT * each) for each in [True, *used])]
+        return minimize(loss, np.array([0, 0.5, *0.5 * used]), bounds=bounds, tol=1e-8)
+
+    used = np.ones(len(scores) - 2, bool)
+    best = best_mix(used)
+    least_gain = MIN_GAIN * (best.fun if is_number else 0.5) / len(weights)
+    for number in reversed(range(len(used))):  # pairs come last, and take longest to serve
+        fewer = used & (np.arange(len(used)) != number)
+        if (without := best_mix(fewer)).fun - best.fun < least_gain:
+            used, best = fewer, without
+    bias, sparse_weight, *score_weights = best.x.round(2).tolist()  # rounded, they tell nothing of one row's label
+    derived = derived.weighted(np.array(score_weights), bias)
     return replace(featuriser, linear_weights=featuriser.linear_weights * sparse_weight, derived=derived)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedforest.features import linear
-from embedforest.features.derived.projection import CENTROIDS, COMPONENTS, Projection, arrangement_of
+from embedforest.features.derived.projection import CENTROIDS, COMPONENTS, FAR, Projection, arrangement_of
 from embedforest.features.rows import Rows
 from embedforest.fitting.linear_models import TrainingRows, choose_prior_stds
 
@@ -20,7 +20,6 @@ SEARCH_VALUES = 1 << 26  # rows x one basis, to choose priors
 MAX_VALUES = 1 << 34  # rows x all bases, in all passes
 LEADING = 8  # so many of a block's first directions have a prior of their own
 START_PRIOR_STD = 0.3  # of what one block adds to a score
-FAR = np.float32(-1e30)  # the bias of a centroid that isn't used
 
 
 def principal_axes(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -43,7 +42,7 @@ def _centroids(components: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As `Projection` holds them: 2 c·x - c·c differs from minus the squared distance by what all centroids share."""
     from sklearn.cluster import KMeans
 
-    weights, biases = np.zeros((COMPONENTS, CENTROIDS)), np.full(CENTROIDS, FAR)
+    weights, biases = np.zeros((COMPONENTS, CENTROIDS)), np.full(CENTROIDS, -FAR)
     if (count := min(len(components) // ROWS_A_CENTROID, CENTROIDS)) < 2 or not components.any():
         biases[0] = 0
         return weights, biases
@@ -67,7 +66,8 @@ def _unscored(lengths: list[int], sample: np.ndarray, n_outputs: int) -> Project
     centres, axes, centroids, centroid_biases = (np.concatenate(own, dtype="f4") for own in zip(*fitted, strict=True))
     weights = np.zeros((1, n_outputs, arrangement.basis_bounds[-1]), np.float32)
     biases = np.zeros((1, n_outputs, len(arrangement.basis_bounds) - 1), np.float32)
-    return Projection(np.array(lengths), centres, axes, centroids, centroid_biases, weights, biases)
+    used = np.ones(biases.shape[2], bool)
+    return Projection(np.array(lengths), centres, axes, centroids, centroid_biases, weights, biases, used)
 
 
 class Block(NamedTuple):

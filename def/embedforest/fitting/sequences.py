@@ -3,6 +3,7 @@
 That goes for the embeddings from the lists too: a later row's list shows which candidate an earlier row clicked.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,10 @@ from embedforest.features.derived.sequences import (
     listed_keys,
     sequence_fields,
 )
+from embedforest.features.folds import is_among
+from embedforest.features.text import mix
 from embedforest.fitting.linear_models import TrainingRows
+from embedforest.runtime.progress import say
 from embedforest.tasks.target import WeightedLabels
 
 MAX_ROWS, MAX_LISTED = 4_000_000, 1 << 25  # rows, and items in all their lists
@@ -30,6 +34,7 @@ TRIED = (
     Settings(0.03, 0.003, 2.0, 1.0, (0.5, 0.5), True),  # to adjust what the lists show
     Settings(0.2, 0.005, 0.3, 0.01, (1.0, 0.0), False),  # to learn from the labels, if the lists show nothing
 )
+TELLING_ITEMS, TELLING_ERRORS = 5, 5.0  # so many equal items are no chance, nor a gap of so many standard errors
 MAX_EPOCHS, PATIENCE = 12, 2
 MIN_GAIN = 2e-4  # the share of the loss that an epoch must save to count
 
@@ -87,6 +92,24 @@ def neighbour_embeddings(listed: Listed, rows: np.ndarray, n_entries: int) -> np
     return normalize(embeddings)
 
 
+def lists_show_labels(training: TrainingRows, examples: Examples) -> bool:
+    """Whether a row's label goes with its list and candidate turning up, as a list, in a row that its table reads.
+
+    That happens when a user's rows lie in several folds, and a clicked candidate joins the user's later lists.
+    """
+    (listed, labelled, folds), ends = examples, examples.listed.spans[:, 1]
+    rows = np.flatnonzero(np.diff(listed.spans).ravel() >= TELLING_ITEMS)
+    last = [listed.items[ends[rows] - back].astype(np.uint64) for back in range(TELLING_ITEMS, 0, -1)]
+    own, continued = reduce(mix, last), reduce(mix, [*last[1:], listed.candidates[rows].astype(np.uint64)])
+    found = np.zeros(len(rows), bool)
+    for fold, reads in enumerate(training.folds.visible()[:-1]):
+        found[folds[rows] == fold] = is_among(continued[folds[rows] == fold], own[reads[folds[rows]] > 0])
+    labels = labelled.labels[rows]
+    if not found.any() or not labels.std():
+        return False
+    return bool(abs(labels[found].mean() - labels.mean()) > TELLING_ERRORS * labels.std() / np.sqrt(found.sum()))
+
+
 def _choose_schedule(
     training: TrainingRows, examples: Examples, neighbours: np.ndarray, base: np.ndarray
 ) -> tuple[Settings, int]:
@@ -106,9 +129,17 @@ def _choose_schedule(
     return best[1:]
 
 
-def _fit_tables(training: TrainingRows, examples: Examples, n_entries: int, base: np.ndarray) -> list[Weights]:
+def _fit_tables(
+    training: TrainingRows, name: str, examples: Examples, n_entries: int, base: np.ndarray
+) -> list[Weights]:
     (listed, labelled, folds), visible = examples, training.folds.visible()
-    neighbours = [neighbour_embeddings(listed, np.flatnonzero(reads[folds]), n_entries) for reads in visible]
+    if leaks := not training.folds.edges and lists_show_labels(training, examples):
+        say(
+            f"Lists in {name} show other rows' labels, so items are compared only by what the labels teach. "
+            "To learn from the lists too, set data.time, or set data.group to the user."
+        )
+    read_rows = (np.empty(0, int) if leaks else np.flatnonzero(reads[folds]) for reads in visible)
+    neighbours = [neighbour_embeddings(listed, rows, n_entries) for rows in read_rows]
     settings, epochs = _choose_schedule(training, examples, neighbours[-2], base)
     tables = []
     for table, reads in enumerate(visible):
@@ -125,13 +156,13 @@ def fit_sequences(training: TrainingRows, base: np.ndarray) -> tuple[Sequences, 
     fields, sample = sequence_fields(training.inputs), training.sample.rows
     room, limits = MAX_CELLS // (len(fields) * len(base) * 2 * WIDTH), []
     vocabularies, embeddings, age_weights, gains = [], [np.zeros((len(base), 1, 2, WIDTH), np.float32)], [], []
-    for sequence in range(len(fields)):
+    for sequence, name in enumerate(training.inputs.sequence_kind.columns):
         sizes = np.diff(listed_keys(sample.data, sample.spans, fields, sequence).spans).clip(max=MAX_ITEMS)
         limits.append(min(MAX_ROWS, int(MAX_LISTED / max(sizes.mean(), 1))))
         examples = _read(training, fields, sequence, limits[-1])
         vocabularies.append(_vocabulary(examples.listed, room))
         examples = examples._replace(listed=listed_entries(examples.listed, build_index(vocabularies[-1])))
-        tables = _fit_tables(training, examples, len(vocabularies[-1]) + 1, base)
+        tables = _fit_tables(training, name, examples, len(vocabularies[-1]) + 1, base)
         embeddings.append(np.stack([table.embeddings[1:] for table in tables]))
         age_weights.append(np.stack([table.age_weights for table in tables]))
         gains.append(np.stack([table.gains for table in tables]))

@@ -58,6 +58,10 @@ class Deriver(ABC):
     def is_safe(self, inputs: Inputs) -> bool:
         """Whether arrays of the right shapes also hold indices that its kernel can follow."""
 
+    def with_scores(self, used: np.ndarray) -> Self:
+        """It may save time by giving 0 for the scores that are not `used`."""
+        return self
+
     def arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 

@@ -50,6 +50,14 @@ class Derived:
     def for_serving(self) -> Self:
         return replace(self, derivers=tuple(each.for_serving() for each in self.derivers))
 
+    def weighted(self, weights: np.ndarray, bias: float) -> Self:
+        """A score of weight 0 may then be left out."""
+        ends = np.cumsum([len(each.plan(self.inputs).scores) for each in self.derivers])
+        derivers = (
+            each.with_scores(own > 0) for each, own in zip(self.derivers, np.split(weights, ends), strict=False)
+        )
+        return type(self)(self.inputs, tuple(derivers), weights.astype(np.float32), np.full_like(self.score_bias, bias))
+
     def schema(self) -> Self:
         """It knows its columns, but can't make them."""
         cut = (replace(each, **{key: array[:0] for key, array in each.arrays().items()}) for each in self.derivers)

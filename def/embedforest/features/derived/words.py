@@ -10,7 +10,13 @@ import numpy as np
 
 from embedforest.features.counting import find_entries
 from embedforest.features.derived.base import DerivedColumn, Firsts, Plan, Shape, is_index
-from embedforest.features.derived.projection import Projection, arrangement_of, projection_plan, projection_shapes
+from embedforest.features.derived.projection import (
+    Projection,
+    Shown,
+    arrangement_of,
+    projection_plan,
+    projection_shapes,
+)
 from embedforest.features.rows import Inputs, Rows
 from embedforest.features.text import WORD_BEGIN, WORD_END, mix, tokenise
 from embedforest.features.vectors import dot, sum_rows
@@ -35,7 +41,7 @@ _N_MATCHES = len(MATCHES)
 
 @dataclass(frozen=True)
 class WordVectors(Projection):
-    name = "words"
+    name, shown = "words", Shown(norms=0, components=8, similarities=1)
 
     pairs: np.ndarray  # int64 (pairs, 2): the texts that are matched, the usually shorter one first
     index: np.ndarray  # uint64 (cells, 2), as `counting.build_index` makes it. Entry 0 is any unknown word.
@@ -45,7 +51,7 @@ class WordVectors(Projection):
     @classmethod
     def plan(cls, inputs: Inputs) -> Plan:
         lengths = [WIDTH] * len(inputs.text)
-        projected = projection_plan(lengths, [*range(len(lengths))])
+        projected = projection_plan(lengths, [*range(len(lengths))], cls.shown)
         pairs = arrangement_of(lengths).compared.tolist()
         matches = [DerivedColumn(name, pair) for pair in pairs for name in MATCHES]
         columns = [each._replace(function=f"words_{each.function}") for each in [*matches, *projected.label_free]]
