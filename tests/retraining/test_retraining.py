@@ -27,6 +27,7 @@ from embedforest.retraining import reuse
 from embedforest.tracking.registry import quiet_mlflow
 from embedforest.tracking.versions import Versions, rollback
 from tests.conftest import QUICK, command, free_port, server
+from tests.training.test_controls import SHOWN, shown_log
 
 mlflow = quiet_mlflow()
 pytestmark = pytest.mark.timeout(1_200)
@@ -202,6 +203,18 @@ def test_a_plain_file_is_gated_on_rows_that_neither_model_learned_from(pipeline,
     assert "now version 2" in rollback(tmp_path.name, to=2)
     pq.write_table(table.set_column(2, "y", [100 * table["y"].to_numpy()]), tmp_path / "log.parquet")
     assert tick()["gate"][-1]["reason"].endswith("--accept y")
+
+
+def test_the_gate_promotes_a_model_that_sets_the_position_aside_over_one_that_learned_it(pipeline, tmp_path):
+    log = shown_log(40_002)[0].rename(columns={"query": "t"})
+    _, tick = pipeline({"train": "log.parquet", "label": "y", "time": "t"}, features=SHOWN)
+    log[:24_000].to_parquet(tmp_path / "log.parquet")
+    assert tick()["status"] == "promoted"
+    log.to_parquet(tmp_path / "log.parquet")
+    outcome = tick("features.training_only=position", "features.monotone={match: increasing}")
+    assert outcome["status"] == "promoted", failed(outcome)
+    assert outcome["gate"][1]["figures"]["high"] < 100
+    assert outcome["catch_up"]["with"] == pytest.approx(outcome["catch_up"]["without"], rel=0.01)
 
 
 def test_several_impressions_a_request_are_no_drift_in_partitions_without_times(pipeline, tmp_path):

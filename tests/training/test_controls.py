@@ -7,6 +7,7 @@ from scipy.special import expit, logit
 from scipy.stats import spearmanr
 
 from embedforest import spec
+from embedforest.commands.init import write_pipeline
 from embedforest.errors import InputError
 from embedforest.model.terms import FactorTerm
 from embedforest.tasks.binary import Binary
@@ -158,3 +159,14 @@ def test_reweighting_moves_the_best_score_by_exactly_the_effect():
     rates, effects = np.array([0.01, 0.3, 0.9], np.float32), np.array([1.5, -2, 0.3], np.float32)
     moved = Binary().without_effect(WeightedLabels(rates, np.ones(3), np.arange(3)), effects, -1.0)
     assert logit(moved.labels) == pytest.approx(logit(rates) - effects, abs=1e-5)
+
+
+def test_init_suggests_setting_a_position_aside_and_untyped_columns_keep_both_promises(fit, tmp_path):
+    log = shown_log(3_000)[0].drop(columns="query").assign(bid=np.arange(3_000) % 7)
+    log.to_parquet(tmp_path / "log.parquet")
+    write_pipeline(str(tmp_path / "log.parquet"), "y", str(tmp_path / "pipeline.yaml"))
+    assert '#   training_only: ["position"]' in (tmp_path / "pipeline.yaml").read_text()
+    _, model = fit(log, {"training_only": ["POSITION"], "monotone": RISING})
+    assert sorted(model.columns) == ["ad", "bid", "match"]
+    assert (np.diff(sweep(model, log[:20], "bid", np.arange(-1, 9))) >= 0).all()
+    assert model.explain(log[:20]).contributions.shape[:2] == (20, 3)

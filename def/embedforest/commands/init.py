@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ from embedforest.tables.sources import check_columns, find_files
 from embedforest.training.column_typing import announce_kinds, type_columns
 
 MANY_IDS, SUGGESTED_COLUMNS = 50, 3
+_POSITION = re.compile(r"(?i)(.*[_ ])?(position|pos|slot|rank)")
 
 
 def _history_note(sample: pa.Table, choices: Mapping[str, Choice]) -> list[str]:
@@ -31,6 +33,13 @@ def _history_note(sample: pa.Table, choices: Mapping[str, Choice]) -> list[str]:
     setting = f"history: {{keys: {json.dumps(keys[:SUGGESTED_COLUMNS])}, values: {json.dumps(values[:1])}}}"
     advice = "To learn from what each ID did lately, set data.label_delay and add this under features:"
     return [f"# {advice}\n#   {setting}\n"] if keys else []
+
+
+def _position_note(choices: Mapping[str, Choice]) -> list[str]:
+    """It is only suggested, since only the user knows whether the column is there when a row is scored."""
+    names = [name for name, choice in choices.items() if choice.kinds and _POSITION.fullmatch(name)]
+    advice = "If this says where a row was shown, and so is unknown when it is scored, add under features:"
+    return [f"# {advice}\n#   training_only: {json.dumps(names)}\n"] if names else []
 
 
 def write_pipeline(source: str, label: str, out: str, header: Sequence[str] = ()) -> None:
@@ -56,6 +65,7 @@ def write_pipeline(source: str, label: str, out: str, header: Sequence[str] = ()
         if choice.gives_label_away or not choice.kinds
     ]
     notes += _history_note(sample, choices) if "time" in roles else []
+    notes += _position_note(choices)
     with storage.writing(url) as file:
         text = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True)
         file.write("".join([text, *notes]).encode())

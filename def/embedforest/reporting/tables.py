@@ -50,6 +50,14 @@ def forest_rows(report: Mapping[str, Any]) -> list[Row]:
     ]
 
 
+def effect_rows(report: Mapping[str, Any]) -> list[Row]:
+    return [
+        {"column": column, "value": value, "effect": effect}
+        for column, effects in report["features"].get("training_only", {}).items()
+        for value, effect in effects.items()
+    ]
+
+
 def cell(title: str, value: Any) -> str:
     if not isinstance(value, float):
         return str(value)

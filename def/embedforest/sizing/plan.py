@@ -14,6 +14,7 @@ from embedforest.datasets.key_counts import key_limit
 from embedforest.datasets.parts import MAX_STOPPING_ROWS
 from embedforest.datasets.shards import SAMPLE_ROWS
 from embedforest.errors import InputError
+from embedforest.factors.limits import EFFECT_ROWS, MAX_CATEGORIES, MAX_NUMBERS, row_limit
 from embedforest.features import linear
 from embedforest.features.folds import FOLDS, TIME_BUCKETS
 from embedforest.features.rows import Inputs
@@ -23,6 +24,7 @@ from embedforest.tables.sources import SourceFile
 
 TASK_BYTES, TORCH_BYTES, DRIVER_BYTES = 0.45 * GB, 0.65 * GB, 1.0 * GB  # processes with their libraries loaded
 SIDE_BYTES = 45  # a prepared row's label, weights, hashes and time
+FACTOR_ROW_BYTES, FACTOR_ID_BYTES = 60, 96  # a row's label, score and gradient; an ID's vector in one pair
 TOKEN_BYTES = 8  # for each byte of text
 TEXT_RATIO, BINNED_RATIO = 0.45, 0.9  # as stored, of their size in memory
 
@@ -51,6 +53,13 @@ def text_bytes(files: Sequence[SourceFile], inputs: Inputs) -> float:
     return sum(max(size, 8) for size in sizes.values())
 
 
+def _machine_bytes(inputs: Inputs, rows: int, ids: float, pairs: int) -> float:
+    """The driver's memory while it fits a factorisation machine to categories of so many IDs each."""
+    columns = max(min(len(inputs.category), MAX_CATEGORIES) + min(len(inputs.number_names), MAX_NUMBERS), 1)
+    rows, pairs = min(rows, row_limit(columns)), min(pairs, math.comb(len(inputs.category), 2) + 1)
+    return DRIVER_BYTES + rows * (5 * columns + FACTOR_ROW_BYTES) + 2 * pairs * min(ids, rows / 2) * FACTOR_ID_BYTES
+
+
 def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> Iterator[StagePlan]:
     pipeline, tabular, layout = size_estimate.pipeline, size_estimate.tabular, size_estimate.layout
     inputs, n_tabular, shard = tabular.inputs, len(tabular.columns), size_estimate.shard_rows
@@ -60,6 +69,10 @@ def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> I
     stored = rows * (TEXT_RATIO * text + BINNED_RATIO * numbers + 20)
     note = f"spills {stored * (2 if rows > 64 * shard else 1) * 1.5 / GB:,.1f} GB more while it runs"
     yield StagePlan("prepare", stored, TASK_BYTES + 5 * shard * raw, TASK_BYTES + 4 * shard * raw, tasks, note)
+
+    if pipeline.features.training_only:
+        driver = DRIVER_BYTES + 4 * raw * min(rows, EFFECT_ROWS)
+        yield StagePlan("set_aside", stored, TASK_BYTES + 3 * shard * raw, driver, tasks)
 
     folds, terms = TIME_BUCKETS if pipeline.data.time else FOLDS, max(tabular.features_a_cross, 2)
     crosses = len(tabular.crosses) if pipeline.features.counting else len(inputs.category)
@@ -104,6 +117,10 @@ def stage_plans(size_estimate: SizeEstimate, text: float, available: float) -> I
         size, fit = max(zip(sizes, fits, strict=True), key=lambda pair: pair[0].worker_bytes(pair[1]))
         notes.append(f"{size.costs(fit.external).histograms / GB:,.2f} GB of histograms")
         yield StagePlan(engine, 0, size.worker_bytes(fit), DRIVER_BYTES, workers, "; ".join(notes))
+
+    if inputs.category and tabular.n_outputs == 1 and pipeline.factors.enabled and pipeline.forest.rows == "held_out":
+        driver = _machine_bytes(inputs, size_estimate.rows["train"], keys / crosses, pipeline.factors.pairs)
+        yield StagePlan("factors", 0, 0, driver, "none")
 
     test_part = shard if pipeline.data.test else size_estimate.part_rows(size_estimate.rows["test"])
     worker = PROCESS_BYTES + 3 * layout.table.nbytes + test_part * (4 * columns + 3 * text)

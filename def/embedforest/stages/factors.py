@@ -16,6 +16,7 @@ from embedforest.datasets.parts import (
     weighted_labels_of,
 )
 from embedforest.datasets.stage_outputs import FACTORS, Factors, Featurised, FittedFeatures, Prepared
+from embedforest.factors.limits import MAX_CATEGORIES, MAX_NUMBERS, row_limit
 from embedforest.factors.machine import Fitted, fit_machine
 from embedforest.factors.quadratic import QuadraticLoss
 from embedforest.features.quantising import MISSING
@@ -39,8 +40,6 @@ from embedforest.tasks.levels import StoppingLoss
 from embedforest.tasks.regression import Regression
 from embedforest.tasks.target import WeightedLabels
 
-MAX_CATEGORIES, MAX_NUMBERS = 40, 24
-MAX_ROWS, MAX_VALUES = 20_000_000, 1 << 28  # rows, and rows x columns, which take 4 bytes each
 NUMBER_GROUPS = 16
 VALID_ROWS = 200_000
 
@@ -128,7 +127,7 @@ class FitFactors(Stage[Factors]):
 
     def work(self, workspace: Workspace) -> Factors:
         inputs, everything = self.prepared.inputs, parts_of(self.featurised, "fit", "held_out")
-        parts = first_parts(everything, min(MAX_ROWS, MAX_VALUES // len(self._columns)))
+        parts = first_parts(everything, row_limit(len(self._columns)))
         term, curve = self._fit(parts, workspace.progress)
         settings, arrays = term.to_saved()
         storage.write_arrays(f"{workspace.folder}/term.npz", arrays)

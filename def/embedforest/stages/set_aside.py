@@ -23,6 +23,7 @@ from embedforest.datasets.parts import Part, packed_rows, parts_of, total_rows, 
 from embedforest.datasets.shards import read_sample
 from embedforest.datasets.splitting import SPLITS
 from embedforest.datasets.stage_outputs import Prepared
+from embedforest.factors.limits import EFFECT_ROWS, EFFECT_VALUES
 from embedforest.factors.machine import Fitted, fit_machine
 from embedforest.factors.quadratic import QuadraticLoss
 from embedforest.features.rows import Inputs, hash_values
@@ -31,7 +32,6 @@ from embedforest.runtime.stage import RowCount, Stage, Workspace
 from embedforest.tables.columns import decoded, matrix_column
 from embedforest.tasks.levels import level_of
 
-MAX_ROWS, MAX_VALUES = 2_000_000, 1 << 25  # of the sample: rows, and rows x columns
 MAX_FIELDS, MAX_NUMBERS = 40, 40
 FEATURE_BINS, OWN_BINS = 16, 64
 MAX_REPORTED = 64  # values of a column
@@ -160,7 +160,7 @@ class SetAside(Stage[Prepared]):
 
     def work(self, workspace: Workspace) -> Prepared:
         prepared, target, train = self.prepared, self.prepared.target, parts_of(self.prepared, "train")
-        sample = read_sample(train, min(MAX_ROWS, MAX_VALUES // prepared.inputs.n_values))
+        sample = read_sample(train, min(EFFECT_ROWS, EFFECT_VALUES // prepared.inputs.n_values))
         base = target.base_score(np.array(prepared.totals)).item()
         effects = _fit_effects(prepared, sample, len(self.columns), base, self.seed)
         numbers = {split: np.flatnonzero(prepared.part_rows[split]).tolist() for split in SPLITS}

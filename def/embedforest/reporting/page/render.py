@@ -89,6 +89,7 @@ def render_page(report: Mapping[str, Any], model: Model, sample: pa.Table) -> st
         summary=summary(model),
         models=tables.model_rows(report),
         forest_rows=tables.forest_rows(report),
+        effects=tables.effect_rows(report),
         latency=tables.latency_rows(report),
         segments=[{"segment": name} | figures for name, figures in segments.items()],
         figures={name: _svg(figure) for name, figure in plots.figures(report).items()},
