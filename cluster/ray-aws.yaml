@@ -34,6 +34,7 @@ available_node_types:
     resources: {CPU: 0}  # it runs the driver and no workers
     node_config: &node
       InstanceType: r6i.2xlarge
+      ImageId: IMAGE_ID  # Ubuntu with Docker, the AWS CLI, NVIDIA's container toolkit and driver 580 or later
       IamInstanceProfile: {Name: INSTANCE_PROFILE}
       SubnetIds: [PRIVATE_SUBNET]
       SecurityGroupIds: [SECURITY_GROUP]  # open to itself, and to SSH from you
@@ -43,6 +44,8 @@ available_node_types:
     min_workers: 4
     max_workers: 4
     resources: {CPU: 48, GPU: 4}
+    docker:
+      worker_run_options: [--env NVIDIA_VISIBLE_DEVICES=all]  # the launcher's --runtime=nvidia alone shows no GPU
     node_config: {<<: *node, InstanceType: g5.12xlarge}
   # Forest workers take the nodes with the most CPUs, so these must have more than the GPU nodes.
   forest:

@@ -7,7 +7,7 @@ spec:
   schedule: "0 3 * * *"  # on the operator's clock, normally UTC
   jobTemplate:
     entrypoint: embedforest retrain /etc/embedforest/pipeline.yaml --out s3://BUCKET/runs/retraining
-    activeDeadlineSeconds: 82800  # less than the interval, so that two clusters are never up at once
+    activeDeadlineSeconds: 42000  # a retry starts it again, so two of these must fit in the interval, or clusters overlap
     shutdownAfterJobFinishes: true
     ttlSecondsAfterFinished: 600
     backoffLimit: 1  # a second attempt resumes from the finished stages

@@ -45,6 +45,8 @@ def test_the_launcher_file_fits_rays_schema():
     (config,) = documents("ray-aws.yaml")
     validate_config(prepare_config(copy.deepcopy(config)))
     check_sizes(config["available_node_types"])
+    assert all(group["node_config"]["ImageId"] for group in config["available_node_types"].values())
+    assert "NVIDIA_VISIBLE_DEVICES=all" in config["available_node_types"]["network"]["docker"]["worker_run_options"][0]
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
 
 
@@ -54,6 +56,7 @@ def test_the_kuberay_jobs_fit_the_schemas_of_kubernetes_and_of_rays_autoscaler()
     (job,), (scheduled,) = map(documents, ("kuberay/job.yaml", "kuberay/scheduled-job.yaml"))
     job, tick = job["spec"], scheduled["spec"]["jobTemplate"]
     assert job | {"entrypoint": tick["entrypoint"], "activeDeadlineSeconds": tick["activeDeadlineSeconds"]} == tick
+    assert (1 + tick["backoffLimit"]) * (tick["activeDeadlineSeconds"] + tick["ttlSecondsAfterFinished"]) < 86_400
     for _, name, *arguments in (shlex.split(each["entrypoint"]) for each in (job, tick)):
         typer.main.get_command(cli.app).commands[name].make_context(name, arguments)
 

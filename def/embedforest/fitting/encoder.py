@@ -29,7 +29,7 @@ class Encoder:
 
     def __init__(self, name: str) -> None:
         if find_spec("sentence_transformers") is None:
-            raise InputError("features.pretrained needs an extra package. Run: pip install 'embedforest[pretrained]'")
+            raise InputError("features.pretrained needs the extra `pretrained`: pip install '.[pretrained]'.")
         from sentence_transformers import SentenceTransformer
         from transformers.utils.logging import disable_progress_bar
 

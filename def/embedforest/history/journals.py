@@ -83,7 +83,7 @@ class RedisJournal(Journal):
         try:
             import redis
         except ImportError:
-            raise InputError("A state in Redis or Valkey needs its client: pip install 'embedforest[redis]'.") from None
+            raise InputError("A state in Redis or Valkey needs the extra `redis`: pip install '.[redis]'.") from None
         self.location, self._stream, self._failures = url, f"embedforest:history:{name}", redis.RedisError
         try:
             self._client: Any = redis.Redis.from_url(

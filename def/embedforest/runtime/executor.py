@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from embedforest.runtime.isolated import in_own_process
 from embedforest.runtime.limits import local_cores, local_memory
@@ -33,6 +33,11 @@ def in_order(started: Iterator[Handle], window: int, wait: Callable[[Handle], Re
         yield result
 
 
+class NodeKind(NamedTuple):
+    cpus: float
+    gpus: float
+
+
 class Executor:
     pause_seconds = 5.0  # before a failed step is tried again
     on_cluster = False
@@ -55,6 +60,11 @@ class Executor:
             yield from in_order(
                 (pool.submit(function, job) for job in jobs), self.parallel_jobs, lambda job: job.result()
             )
+
+    def on_each_kind_of_node(self, function: Callable[[NodeKind], Result], with_gpu: bool) -> dict[NodeKind, Result]:
+        """One call on one node of each kind that runs work. `with_gpu` lets it see a GPU where there is one."""
+        kind = NodeKind(local_cores(), 0)
+        return {kind: function(kind)}
 
     def worker_group(
         self,

@@ -7,17 +7,20 @@ import pickle
 import secrets
 import site
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from embedforest.errors import InputError, RunError
 from embedforest.runtime.environment import environment
-from embedforest.runtime.executor import Executor, Job, Result, in_order
+from embedforest.runtime.executor import Executor, Job, NodeKind, Result, in_order
 from embedforest.runtime.limits import local_cores
-from embedforest.runtime.progress import Progress, showing_progress
+from embedforest.runtime.progress import Progress, say, showing_progress
 from embedforest.runtime.worker_group import OnPoint, WorkerGroup
 
 # A Ray that we start stays on loopback and reports to nobody. Ray reads these as it is imported.
@@ -40,6 +43,8 @@ LEAN_RAY = {
 # Workers learn from the driver where the object store is, unless their node sets it. Credentials never travel.
 STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 AUTOSCALING_MINUTES = 15  # how long a worker group waits for an autoscaler's nodes
+LAUNCHER_FILE = "ray_bootstrap_config.yaml"  # where `ray up` leaves the cluster's settings, in the head's home
+PROBE_SECONDS = 120
 
 
 def _with_store(variables: dict[str, str], function: Callable[[Any], Result], argument: Any) -> Result:
@@ -80,6 +85,20 @@ def _autoscaler_limits() -> dict[str, int]:
     import ray
 
     return ray._private.state.state.get_max_resources_from_cluster_config() or {}
+
+
+def wait_for_launched_nodes() -> None:
+    """`ray up` returns before its workers join, and the first nodes to do so would size the whole job."""
+    if not (file := Path.home() / LAUNCHER_FILE).exists():
+        return
+    groups = (yaml.safe_load(file.read_text()) or {}).get("available_node_types", {}).values()
+    wanted = 1 + sum(group.get("min_workers", 0) for group in groups)
+    deadline, said = time.monotonic() + 60 * AUTOSCALING_MINUTES, 0
+    while (joined := len(_nodes())) < wanted and time.monotonic() < deadline:
+        if joined != said:
+            say(f"Waiting up to {AUTOSCALING_MINUTES} minutes for the cluster: {joined} of {wanted} nodes have joined.")
+        said = joined
+        time.sleep(1)
 
 
 def require_resources(cpus: int, gpus: int) -> None:
@@ -144,6 +163,27 @@ class RayExecutor(Executor):
             for reference in running if ray.is_initialized() else ():
                 ray.cancel(reference, force=True)
 
+    def on_each_kind_of_node(self, function: Callable[[NodeKind], Result], with_gpu: bool) -> dict[NodeKind, Result]:
+        """A node that is lost meanwhile, or whose GPUs other jobs hold, is left out."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        alive = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        nodes = {NodeKind(node["Resources"]["CPU"], node["Resources"].get("GPU", 0)): node["NodeID"] for node in alive}
+        task: Any = ray.remote(_run_task)
+        pickled, running, results = pickle.dumps(_for_workers(function)), {}, {}
+        for kind, node in nodes.items():
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            options = {"num_cpus": 0, "num_gpus": int(with_gpu and kind.gpus > 0), "scheduling_strategy": there}
+            running[task.options(**options).remote(pickled, kind)] = kind
+        done, waiting = ray.wait(list(running), num_returns=len(running), timeout=PROBE_SECONDS)
+        for reference in waiting:
+            ray.cancel(reference, force=True)
+        for reference in done:
+            with _explaining(), suppress(ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
+                results[running[reference]] = ray.get(reference)
+        return results
+
     def worker_group(
         self,
         function: Callable[[WorkerGroup], Result],
@@ -180,7 +220,7 @@ def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
             if not on_cluster:
                 # A head probes three clouds' metadata addresses unless it finds this file in its home. Workers get
                 # the real home back, for their credentials.
-                Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+                Path(home, LAUNCHER_FILE).write_text("{}")
                 quiet["runtime_env"] = {"env_vars": {"HOME": str(Path.home())}}
                 with showing_progress("start Ray"), environment(HOME=home):
                     ray.init("local", num_cpus=max(workers, local_cores()), include_dashboard=False, **quiet)
@@ -189,6 +229,8 @@ def connect(workers: int, gpus: int, on_cluster: bool) -> Iterator[RayExecutor]:
                     ray.init(**quiet)
                 except ConnectionError as error:
                     raise RunError(f"The Ray cluster in RAY_ADDRESS can't be reached ({error})") from None
+            if on_cluster:
+                wait_for_launched_nodes()
             require_resources(workers, gpus)
             yield RayExecutor(workers, on_cluster)
         finally:

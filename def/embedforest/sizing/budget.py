@@ -69,9 +69,8 @@ class ForestSize:
         most = trainer.max_rows or self.rows
         if self.rows <= most and self.worker_bytes(whole) <= budget:
             return whole
-        if needs_gpu(settings, self.engine):
-            return whole  # the rows lie in the GPUs' memory, of which nothing is known here
-        if trainer.streams and self.worker_bytes(streamed) <= budget:
+        # On a GPU, XGBoost builds and keeps its index on the host too. Streaming to one has never been tried.
+        if trainer.streams and not needs_gpu(settings, self.engine) and self.worker_bytes(streamed) <= budget:
             return streamed
         fixed, each, _ = self.costs(False)
         room = min(int((budget - fixed) / each * settings.workers) - self._held_rows(0), most)

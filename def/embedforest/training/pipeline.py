@@ -45,6 +45,7 @@ from embedforest.tables.sources import SourceFile, first_rows
 from embedforest.tracking.results import log_training
 from embedforest.tracking.tracker import tracked
 from embedforest.training.checks import Files, check_pipeline
+from embedforest.training.node_checks import check_nodes
 from embedforest.training.saving import save_inspected
 
 FirstStages = tuple[FittedFeatures, Featurised, Networks]
@@ -80,6 +81,7 @@ def open_run(pipeline: Pipeline, out: str) -> Iterator[Run]:
     try:
         check_run_folder(out, pipeline.data.sources)
         with locked(out) as lock, open_executor(pipeline.workers, gpus) as executor:
+            check_nodes(executor, out, gpus)
             yield Run(pipeline, out, executor, lock)
     except KeyboardInterrupt:
         say(f"Interrupted. {RESUME}")
