@@ -101,8 +101,8 @@ def test_every_interface_gives_one_score(run, model, rows, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     type(frame)(rows).to_csv(tmp_path / "rows.csv")
     for name in ("rows.parquet", "rows.jsonl", "rows.csv"):
-        predict_files(str(run[0] / "out/model"), str(tmp_path / name), str(tmp_path / f"{name}.parquet"))
-        assert pq.read_table(tmp_path / f"{name}.parquet")["prediction"].to_pylist() == expected
+        predict_files(str(run[0] / "out/model"), str(tmp_path / name), str(tmp_path / "scores.parquet"))
+        assert pq.read_table(tmp_path / "scores.parquet")["prediction"].to_pylist() == expected
 
 
 def test_candidates_share_a_sequence_a_vector_and_a_text(model, rows):
@@ -193,6 +193,7 @@ def test_retraining_keeps_the_kinds_and_warms_the_network(tmp_path, encoder, mon
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(900)
 def test_two_ray_workers_train_as_one_does(run, model, encoder, tmp_path):
     workers = ["network.workers=2", "forest.workers=2", "data.shard_rows=3000", f"features.pretrained={encoder}"]
     done = command("train", run[0] / "pipeline.yaml", "--out", tmp_path, *(f"--set={s}" for s in SETTINGS + workers))
