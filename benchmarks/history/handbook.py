@@ -49,7 +49,7 @@ def accuracy(reports):
     rows = []
     for name, report in reports.items():
         served = report["models"][report["served"]]
-        figures = {"log loss": served["loss"], "average precision": served["metrics"]["average_precision"]}
+        figures = {"log loss": served["loss"], "average precision": served["average_precision"]}
         rows.append({"features": name, **figures, "trees": served["trees"], "processor s": report["processor"]})
     print_table(rows)
 
@@ -63,12 +63,24 @@ def knowing(model, events, **limits):
     return model
 
 
+def us_a_row(function, arguments, rows):
+    """For each call. A batch is timed in processor time, since it may be interrupted."""
+    if rows == 1:
+        return each_call_us(function, arguments)
+    times = []
+    for argument in arguments:
+        started = time.process_time()
+        function(argument)
+        times.append((time.process_time() - started) * 1e6 / rows)
+    return times
+
+
 def side_by_side(calls):
     """Each call is a function, its arguments and their rows. Rounds alternate, and each has other arguments."""
     times = {name: [] for name in calls}
     for turn in range(ROUNDS):
         for name, (function, arguments, rows) in calls.items():
-            times[name] += list(each_call_us(function, arguments[turn::ROUNDS]) / rows)
+            times[name] += list(us_a_row(function, arguments[turn::ROUNDS], rows))
     return {name: float(np.median(each)) for name, each in times.items()}
 
 
@@ -154,7 +166,7 @@ def observing(folder, test, states):
             scored.append(time.perf_counter() - started)
             model.observe(event)
             observed.append(time.perf_counter() - started - scored[-1])
-        batches = each_call_us(model.observe, slices(test[SINGLE_ROWS:], BATCH_ROWS, ROUNDS)) / BATCH_ROWS
+        batches = us_a_row(model.observe, slices(test[SINGLE_ROWS:], BATCH_ROWS, ROUNDS), BATCH_ROWS)
         figures = {"predict_one": np.median(scored) * 1e6, "observe one": np.median(observed) * 1e6}
         results.append({"state": name, **figures, "observe, a row of a batch": np.median(batches)})
     print_table(results, "µs")
@@ -193,9 +205,7 @@ def other_interfaces(work, data, reports, test):
     for name, report in reports.items():
         pyfunc = quiet_mlflow().pyfunc.load_model(report["mlflow"]["model_uri"])
         frames = [each.drop_columns("label").to_pandas() for each in slices(test, BATCH_ROWS, ROUNDS)]
-        results.append(
-            {"features": name, "pyfunc, µs a row": np.median(each_call_us(pyfunc.predict, frames)) / BATCH_ROWS}
-        )
+        results.append({"features": name, "pyfunc, µs a row": np.median(us_a_row(pyfunc.predict, frames, BATCH_ROWS))})
     print_table(results)
     runs = {
         "no history": ("plain/model", None),

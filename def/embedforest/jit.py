@@ -40,6 +40,11 @@ def inner_loop(function: F) -> F:
     return _compiled(function, _nrt=False)
 
 
+def inlined(function: F) -> F:
+    """An inner loop that is compiled into its callers, for one whose arguments cost more to pass than its work."""
+    return _compiled(function, _nrt=False, forceinline=True)
+
+
 def _compiled(function: F, **options: Any) -> F:
     function.__qualname__ += f"_{folder_digest(Path(inspect.getfile(function)).parent)}"
     compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)

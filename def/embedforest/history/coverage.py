@@ -6,7 +6,7 @@ are a float64 array (spans, 2) in the order of time, and a *gap* lies between tw
 
 import numpy as np
 
-from embedforest.jit import inner_loop
+from embedforest.jit import inlined
 
 NO_SPANS = np.empty((0, 2))
 TICK = 1e-6  # times are rounded to so many seconds
@@ -37,7 +37,7 @@ def from_time(spans: np.ndarray, time: float) -> np.ndarray:
     return spans[max(np.searchsorted(spans[:, 0], time) - 2, 0) :]
 
 
-@inner_loop
+@inlined
 def seen_until(spans: np.ndarray, silence: float, memory: float, time: float) -> tuple[float, bool]:
     """Where the events that a row at `time` sees should end, and whether they are stale.
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedforest.features.kinds.history import HistoryRule
-from embedforest.jit import inner_loop
+from embedforest.jit import inlined
 
 TIME, ID, LABEL, FIRST_VALUE = range(4)
 EVENTS, LABELS = LANES = (0, 1)
@@ -57,7 +57,7 @@ def plan_of(rule: HistoryRule) -> Plan:
     )
 
 
-@inner_loop
+@inlined
 def clear(plan: Plan, sums: np.ndarray) -> None:
     """Both lanes, for a key without events."""
     for at in range(plan.width):
@@ -65,20 +65,20 @@ def clear(plan: Plan, sums: np.ndarray) -> None:
         sums[at] = -np.inf if is_time else 0.0
 
 
-@inner_loop
+@inlined
 def copy_lane(plan: Plan, lane: int, source: np.ndarray, target: np.ndarray) -> None:
     first, end = (0, plan.labels_start) if lane == EVENTS else (plan.labels_start, plan.width)
     for at in range(first, end):
         target[at] = source[at]
 
 
-@inner_loop
+@inlined
 def _fade(rate: float, seconds: float) -> float:
     exponent = rate * seconds
     return math.exp(-exponent) if exponent < 200 else 0.0  # further on come subnormal numbers, which are slow
 
 
-@inner_loop
+@inlined
 def add_event(plan: Plan, entry: np.ndarray, sums: np.ndarray) -> None:
     n_scales, elapsed = len(plan.decay_rates), entry[TIME] - sums[LAST]
     sums[LAST] = entry[TIME]
@@ -94,7 +94,7 @@ def add_event(plan: Plan, entry: np.ndarray, sums: np.ndarray) -> None:
                 term *= value
 
 
-@inner_loop
+@inlined
 def add_label(plan: Plan, entry: np.ndarray, sums: np.ndarray) -> None:
     """In a binary task an event without a label is a negative, since many feeds report only clicks or frauds."""
     label, lane, n_scales = entry[LABEL], sums[plan.labels_start :], len(plan.decay_rates)
@@ -113,12 +113,12 @@ def add_label(plan: Plan, entry: np.ndarray, sums: np.ndarray) -> None:
             lane[at] = lane[at] * fade + outcome
 
 
-@inner_loop
+@inlined
 def _since(time: float, then: float) -> float:
     return time - then if then > -np.inf else np.nan
 
 
-@inner_loop
+@inlined
 def write_event_features(plan: Plan, sums: np.ndarray, time: float, values: np.ndarray, out: np.ndarray) -> int:
     """Returns how many it wrote. `HistoryRule.number_sources` names them."""
     n_scales, at = len(plan.decay_rates), plan.n_counts + 1
@@ -140,7 +140,7 @@ def write_event_features(plan: Plan, sums: np.ndarray, time: float, values: np.n
     return at
 
 
-@inner_loop
+@inlined
 def write_label_features(plan: Plan, sums: np.ndarray, time: float, out: np.ndarray) -> None:
     """`time` is the end of the labels that the row sees."""
     lane, n_scales = sums[plan.labels_start :], len(plan.decay_rates)

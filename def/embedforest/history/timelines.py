@@ -2,8 +2,8 @@
 
 A key's *timeline* is a stretch of `entries`, found through the hash table `directory`. Before every BLOCK entries there
 is a *checkpoint*: the sums of all earlier ones. So a lookup is a binary search and a few additions, however busy the
-key. A late event or label only marks the checkpoints after it as outdated, and the next lookup that needs them makes
-them again. A key's first checkpoint holds its *settled* events, which are no longer kept one by one.
+key. A late event or label of a busy key only marks the checkpoints after it as outdated, and the next lookup that needs
+them makes them again. A key's first checkpoint holds its *settled* events, which are no longer kept one by one.
 """
 
 import math
@@ -17,6 +17,7 @@ from embedforest.history.sums import (
     ID,
     LABEL,
     LABELS,
+    LANES,
     TIME,
     Plan,
     add_event,
@@ -26,9 +27,10 @@ from embedforest.history.sums import (
     write_event_features,
     write_label_features,
 )
-from embedforest.jit import inner_loop, kernel
+from embedforest.jit import inlined, inner_loop, kernel
 
-BLOCK = 8
+BLOCK = 4
+EAGER_ENTRIES = 64  # beyond the new ones: an insertion makes outdated checkpoints again if they cover no more
 KEY, START, SIZE, ROOM, CURRENT = range(5)  # and from CURRENT, for each lane, the last checkpoint that is up to date
 NO_KEY = 0
 
@@ -56,7 +58,7 @@ def empty_timelines(plan: Plan, n_keys: int, places: int) -> Timelines:
     )
 
 
-@inner_loop
+@inlined
 def _cell(directory: np.ndarray, key: int) -> int:
     """The key's, or the empty one where it would go."""
     mask = len(directory) - 1
@@ -73,18 +75,18 @@ def copy_directory(source: np.ndarray, target: np.ndarray) -> None:
             _copy(cell, target[_cell(target, cell[KEY])])
 
 
-@inner_loop
+@inlined
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     for at in range(len(source)):
         target[at] = source[at]
 
 
-@inner_loop
+@inlined
 def _is_before(entry: np.ndarray, time: float, event_id: float) -> bool:
     return entry[TIME] < time or (entry[TIME] == time and entry[ID] < event_id)
 
 
-@inner_loop
+@inlined
 def _count_before(timelines: Timelines, cell: np.ndarray, time: float, event_id: float) -> int:
     """It steps back from the end in doubling strides before it bisects, since most lookups are about the present."""
     entries, high, stride = timelines.entries[cell[START] :], cell[SIZE], 1
@@ -100,7 +102,7 @@ def _count_before(timelines: Timelines, cell: np.ndarray, time: float, event_id:
     return low
 
 
-@inner_loop
+@inlined
 def _read_lane(plan: Plan, timelines: Timelines, cell: np.ndarray, lane: int, count: int, sums: np.ndarray) -> None:
     """Write into `sums` one lane's sums over the key's first `count` entries."""
     entries, checkpoints = timelines.entries[cell[START] :], timelines.checkpoints[cell[START] // BLOCK :]
@@ -116,7 +118,7 @@ def _read_lane(plan: Plan, timelines: Timelines, cell: np.ndarray, lane: int, co
             copy_lane(plan, lane, sums, checkpoints[cell[CURRENT + lane]])
 
 
-@inner_loop
+@inlined
 def describe(
     plan: Plan, timelines: Timelines, key: int, values: np.ndarray, ends: tuple[float, float], out: np.ndarray
 ) -> None:
@@ -194,6 +196,14 @@ def _merge(timelines: Timelines, cell: np.ndarray, arrivals: np.ndarray, new: np
         _outdate(cell, lane, old)
 
 
+@inner_loop
+def _make_checkpoints(plan: Plan, timelines: Timelines, cell: np.ndarray, most_entries: int) -> None:
+    """So that no lookup has to. A lane that is outdated over more than `most_entries` is left as it is."""
+    for lane in range(len(LANES)):
+        if cell[SIZE] - BLOCK * cell[CURRENT + lane] <= most_entries:
+            _read_lane(plan, timelines, cell, lane, cell[SIZE], timelines.checkpoints[-1])
+
+
 @kernel
 def room_for(size: Any) -> Any:
     """The places that a timeline of this size is given, or those of an array of sizes."""
@@ -223,6 +233,7 @@ def insert(
         if cell[KEY] == NO_KEY:
             cell[KEY], n_keys = keys[done], n_keys + 1
         _merge(timelines, cell, arrivals[done:end], new[:count])
+        _make_checkpoints(plan, timelines, cell, count + EAGER_ENTRIES)
         done, n_entries = end, n_entries + count
     return done, used, n_entries, n_keys
 
@@ -256,7 +267,7 @@ def pack(plan: Plan, timelines: Timelines, horizon: float) -> Packed:
 
 @kernel
 def unpack(plan: Plan, packed: Packed, timelines: Timelines) -> None:
-    """Into empty timelines that have `room_for` every key. It makes the checkpoints, so that no request has to."""
+    """Into empty timelines that have `room_for` every key."""
     start = at = 0
     for number, size in enumerate(packed.sizes):
         cell = timelines.directory[_cell(timelines.directory, packed.keys[number])]
@@ -264,6 +275,5 @@ def unpack(plan: Plan, packed: Packed, timelines: Timelines) -> None:
         _copy(packed.settled[number], timelines.checkpoints[start // BLOCK])
         for place in range(size):
             _copy(packed.entries[at + place], timelines.entries[start + place])
-        for lane in (EVENTS, LABELS):
-            _read_lane(plan, timelines, cell, lane, size, timelines.checkpoints[-1])
+        _make_checkpoints(plan, timelines, cell, size)
         start, at = start + cell[ROOM], at + size
