@@ -121,6 +121,22 @@ def test_likeness_is_learned_from_the_labels_where_the_lists_show_none(fit):
     assert log_loss(test["y"], model.predict(test)) < log_loss(test["y"], test["chance"]) + 0.03
 
 
+@pytest.mark.parametrize(
+    ("task", "features"), [("regression", SEQUENCE), ("multiclass", SEQUENCE), ("ranking", {"vector": ["v"]})]
+)
+def test_other_tasks_learn_from_one_kind_alone(fit, task, features):
+    rng, size = np.random.default_rng(0), 1_500
+    y, items = rng.integers(3, size=size), rng.integers(30, size=size)
+    vectors = [None if rng.random() < 0.05 else each for each in rng.normal(size=(size, 3)) + 4 * np.eye(3)[y]]
+    lists = [[*[item] * times, *rng.integers(30, 60, 3 - times)] for item, times in zip(items, y, strict=True)]
+    table = pa.table({"v": vectors, "item_id": items, "recent_items": lists, "y": y, "query": np.arange(size) // 5})
+    quick = ["blends.enabled=false", "factors.enabled=false", "network.epochs=1"]
+    _, model = fit(table[:1_200], features, task, quick, group="query")
+    predicted = model.predict(table[1_200:])
+    assert np.corrcoef(predicted @ np.arange(3) if task == "multiclass" else predicted, y[1_200:])[0, 1] > 0.9
+    assert np.ptp(model.explain(table[:20]).base, axis=0).max() < 1e-3
+
+
 def test_a_sequence_is_read_as_its_candidate_is(tmp_path):
     ids = np.random.default_rng(0).choice(["aB", "Ab", "c"], 400)
     table = {"item_id": ids, "recent_items": [["c"]] * 400, "y": [0, 1] * 200, "x": np.arange(400.0)}
