@@ -12,6 +12,7 @@ from embedforest.training.checks import check_pipeline
 from tests.history.conftest import assert_same_features, card_pipeline, plain_features, stored_rows
 
 
+@pytest.mark.soak
 def test_two_workers_give_training_rows_and_scored_files_their_history(cards, expected, tmp_path):
     folder, _, known, _ = cards
     pipeline, files, inputs = check_pipeline(card_pipeline(folder / "log/known.parquet"))

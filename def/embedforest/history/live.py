@@ -21,7 +21,6 @@ from embedforest.history.replica import Replica
 from embedforest.history.state import Limits, State
 from embedforest.history.sums import TIME
 from embedforest.storage import Arrays
-from embedforest.tables.columns import as_array
 from embedforest.tasks.target import Target
 
 RETRY_SECONDS = 5.0  # scoring leaves a journal that has failed alone for so long, so that rows don't wait for it
@@ -115,8 +114,10 @@ class History:
     def write_features(self, rows: Rows, table: pa.Table, shared: Mapping[str, Any] | None) -> int:
         """Returns the flags of `lookups.py`."""
         name, state = self.rule.time, self._state
-        column = as_array([shared[name]], name) if shared and name in shared else table[name]
-        times = np.broadcast_to(self.reader.time.values({name: column}, name), rows.size).copy()
+        if shared and name in shared:
+            times = np.full(rows.size, self.reader.time.one_time(shared[name], name))
+        else:
+            times = self.reader.time.values(table, name).copy()  # Arrow's may be read-only
         with self._lock:
             return describe_rows(state.plan, state.timelines, state.reach, self._sources, rows, times)
 
