@@ -11,9 +11,10 @@ import numpy as np
 
 from embedforest.features.cross_codes import COARSE_BINS, FINE_BINS
 from embedforest.features.text import mix
-from embedforest.jit import kernel
+from embedforest.jit import kernel, prefetch
 
 CROSS_SHIFT = np.uint64(52)
+ROWS_AHEAD = 2  # look-ups prefetch for a later row, since most cells lie in no cache
 
 
 def cross_edges(sample: np.ndarray) -> np.ndarray:
@@ -84,6 +85,9 @@ def find_entries(keys: np.ndarray, index: np.ndarray) -> np.ndarray:
     mask = np.uint64(len(index) - 1)
     entries = np.empty(keys.shape, np.int32)
     for i in range(keys.shape[0]):
+        coming = min(i + ROWS_AHEAD, len(keys) - 1)
+        for k in range(keys.shape[1]):
+            prefetch(index, 2 * np.int64(keys[coming, k] & mask))
         for k in range(keys.shape[1]):
             cell = keys[i, k] & mask
             while index[cell, 0] != keys[i, k] and index[cell, 0] != 0:
@@ -143,6 +147,9 @@ def read_counts(entries: np.ndarray, fold_tables: np.ndarray, table: np.ndarray,
     """Copy each row's counting features from its out-of-fold table to the first columns of `tabular`."""
     width = table.shape[2]
     for i in range(entries.shape[0]):
+        coming = min(i + ROWS_AHEAD, len(entries) - 1)
+        for k in range(entries.shape[1]):
+            prefetch(table, (np.int64(entries[coming, k]) * table.shape[1] + fold_tables[coming]) * width)
         for k in range(entries.shape[1]):
             for t in range(width):
                 tabular[i, k * width + t] = table[entries[i, k], fold_tables[i], t]
