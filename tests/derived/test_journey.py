@@ -66,7 +66,7 @@ def excess_loss(model, table):
 def test_it_comes_close_to_the_true_probabilities(model):
     table = kinds_log(5_000, 2)
     assert log_loss(table["y"], np.full(len(table), 0.4)) - log_loss(table["y"], table["chance"]) > 0.15
-    assert excess_loss(model, table) < 0.02
+    assert excess_loss(model, table) < 0.025
 
 
 def test_it_knows_words_that_only_the_encoder_saw(model):

@@ -347,7 +347,17 @@ def test_a_run_samples_to_its_budget_sees_changed_input_and_cleans_up(tmp_path, 
 def test_plan_reads_no_rows_and_bounds_the_storage_of_a_real_run(clicks, monkeypatch):
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", None)
     planned = {stage.name: stage.stored for stage in plan_pipeline(spec.load_pipeline(clicks[0] / "pipeline.yaml"))}
-    assert list(planned) == ["prepare", "features", "featurise", "network", "embed", "lightgbm", "xgboost", "evaluate"]
+    assert list(planned) == [
+        "prepare",
+        "features",
+        "featurise",
+        "network",
+        "embed",
+        "lightgbm",
+        "xgboost",
+        "factors",
+        "evaluate",
+    ]
     for name in ("prepare", "featurise", "network", "embed"):
         stored = sum(path.stat().st_size for path in clicks[0].glob(f"out/work/{name}-*/*"))
         assert 0.7 < planned[name] / stored < 4, name

@@ -1,11 +1,14 @@
 """`features.monotone` and `features.training_only`: what the served score may and may not depend on."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, logit
 from scipy.stats import spearmanr
 
+import embedforest
 from embedforest import spec
 from embedforest.commands.init import write_pipeline
 from embedforest.errors import InputError
@@ -14,6 +17,7 @@ from embedforest.tasks.binary import Binary
 from embedforest.tasks.target import WeightedLabels
 from embedforest.trees import Forest
 from embedforest.trees.monotone import made_monotone
+from tests.conftest import QUICK, command
 
 BIDS = np.concatenate([[-np.inf, -1e30], np.linspace(-0.5, 5.5, 120), [1e30, np.inf]])
 
@@ -170,3 +174,19 @@ def test_init_suggests_setting_a_position_aside_and_untyped_columns_keep_both_pr
     assert sorted(model.columns) == ["ad", "bid", "match"]
     assert (np.diff(sweep(model, log[:20], "bid", np.arange(-1, 9))) >= 0).all()
     assert model.explain(log[:20]).contributions.shape[:2] == (20, 3)
+
+
+@pytest.mark.soak
+def test_both_promises_hold_on_two_ray_workers(tmp_path):
+    (log, _), (new, truth) = shown_log(36_000), shown_log(6_000, 1)
+    log.assign(bid=auction_log(36_000).bid).to_parquet(tmp_path / "log.parquet")
+    features = SHOWN | {"training_only": ["position"], "monotone": RISING | {"match": "increasing"}}
+    data = {"train": "log.parquet", "label": "y", "shard_rows": 10_000}
+    (tmp_path / "pipeline.yaml").write_text(json.dumps({"data": data, "features": features}))
+    settings = [f"--set={each}" for each in (*QUICK, "forest.workers=2", "serving.model=two_step_lightgbm")]
+    done = command("train", tmp_path / "pipeline.yaml", "--out", tmp_path / "out", *settings)
+    assert done.returncode == 0, done.stderr
+    model, new = embedforest.load(tmp_path / "out/model"), new.assign(bid=1.0)
+    assert spearmanr(model.predict(new), truth)[0] > 0.94
+    for column in ("bid", "match"):
+        assert (np.diff(sweep(model, new[:50], column, BIDS - 2)) >= 0).all()

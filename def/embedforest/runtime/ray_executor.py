@@ -30,6 +30,7 @@ LOCAL_RAY = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program starves workers that wait for each other
 }
 # Stages recover by themselves and log to MLflow, so Ray needs fewer helper processes and messages.
 LEAN_RAY = {

@@ -7,6 +7,7 @@ from importlib import metadata
 
 from embedforest import storage
 from embedforest.errors import InputError
+from embedforest.network.devices import gpu_problems
 from embedforest.runtime.executor import Executor, NodeKind
 
 # Workers unpickle the driver's objects and must compute the same bits, so these need the same minor version.
@@ -21,19 +22,6 @@ def library_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return versions
-
-
-def _gpu_problems(several_workers: bool) -> list[str]:
-    import torch
-    from torch import distributed
-
-    try:
-        torch.ones(1, device="cuda").sum().item()
-    except (RuntimeError, AssertionError) as error:
-        return [f"torch can't use its GPUs ({str(error).strip().splitlines()[0]}). Check the driver and the image."]
-    if several_workers and not distributed.is_nccl_available():
-        return ["its torch was built without NCCL. Install PyPI's build."]
-    return []
 
 
 @dataclass(frozen=True)
@@ -63,7 +51,7 @@ class Probe:
             for name, version in self.versions.items()
             if own.get(name, version) != version
         ]
-        return problems + self._storage_problems() + (_gpu_problems(self.gpus > 1) if self.gpus and kind.gpus else [])
+        return problems + self._storage_problems() + (gpu_problems(self.gpus > 1) if self.gpus and kind.gpus else [])
 
 
 def check_nodes(executor: Executor, out: str, gpus: int) -> None:
