@@ -131,6 +131,7 @@ def test_the_tutorial_leads_from_nothing_to_a_champion_that_answers_its_request(
     assert 0 < embedforest.load("models:/tutorial@champion").predict_one(row) < 1
 
 
+@pytest.mark.soak
 def test_the_notebooks_run_and_plot(tmp_path):
     sources = sorted(ROOT.glob("notebooks/*.ipynb"))
     assert not any(cell.get("outputs") for path in sources for cell in nbformat.read(path, 4).cells)

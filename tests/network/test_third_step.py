@@ -142,6 +142,7 @@ def test_the_torch_model_equals_the_served_one_and_moves_every_part(clicks):
     assert moved == learned
 
 
+@pytest.mark.soak
 def test_two_workers_train_one_model_as_well_as_one_does(in_worker_group, clicks, tmp_path):  # noqa: F811
     first, second = in_worker_group(partial(refine_clicks, clicks[0], tmp_path, port=free_port()))
     alone = refine_clicks(clicks[0], tmp_path / "alone", WorkerGroup())

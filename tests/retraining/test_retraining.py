@@ -97,6 +97,7 @@ def traffic(name, row):
     assert [answer for answer in answers if answer[0] is None] == []
 
 
+@pytest.mark.soak
 def test_two_weeks_of_a_drifting_log(pipeline, tmp_path):
     name, log, days = tmp_path.name, str(tmp_path / "log"), [drifting_day(day, 3_000) for day in range(15)]
     data = {"label": "click", "time": "time", "test_share": 0.25}
@@ -232,6 +233,7 @@ def test_several_impressions_a_request_are_no_drift_in_partitions_without_times(
     assert [row["column"] for row in tick()["drift"] if row["drifted"]] == ["moved"]
 
 
+@pytest.mark.soak
 def test_a_reused_network_never_trained_on_the_rows_that_judge_it(pipeline, tmp_path, monkeypatch):
     """Without `data.time`, so the partitions give the order."""
     features = FEATURES | {"text": ["keyword"], "grams": 512, "linear_score": True}

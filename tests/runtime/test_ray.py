@@ -49,6 +49,7 @@ def two_workers(clicks, tmp_path_factory):
     return out, heard
 
 
+@pytest.mark.soak
 def test_two_ray_workers_train_the_model_that_one_does(clicks, two_workers):
     (folder, alone), (out, _) = clicks, two_workers
     report, test = json.loads((out / "report.json").read_text()), pq.read_table(folder / "test.parquet")
@@ -61,6 +62,7 @@ def test_two_ray_workers_train_the_model_that_one_does(clicks, two_workers):
     assert np.corrcoef(predictions)[0, 1] > 0.85
 
 
+@pytest.mark.soak
 def test_nothing_in_a_local_run_listens_beyond_loopback(two_workers):
     heard = two_workers[1]
     assert heard
